@@ -1,0 +1,1 @@
+"""Executors: they run a compiled step, and own its memory and threads."""

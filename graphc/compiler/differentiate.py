@@ -1,0 +1,188 @@
+"""Reverse-mode differentiation: it replaces each recorded `vjp` with the backward graph."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from graphc.compiler import residuals
+from graphc.compiler.cotangents import Cotangent, pull_through, summed
+from graphc.compiler.rewrite import Rule
+from graphc.compiler.schedule import Region, Schedule, schedule
+from graphc.graph import walk
+from graphc.graph.context import deriving
+from graphc.graph.primitive import rebuild
+from graphc.graph.tensor import Tensor
+from graphc.primitives import views
+from graphc.primitives.loops import (
+    ARGUMENT,
+    AT,
+    FINAL,
+    STACK,
+    TOTAL,
+    Loop,
+    level,
+    new_argument,
+    new_index,
+    new_serial,
+    scope_of,
+)
+from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT
+
+
+def expansion() -> Rule:
+    """The rule that expands gradients. The driver works from the leaves up, so the innermost go first."""
+    expanded: dict[Tensor, list[Tensor]] = {}
+
+    def differentiate(node: Tensor) -> Tensor:
+        (request,) = node.inputs
+        if request not in expanded:
+            count, inputs = request.attrs["count"], request.inputs
+            expanded[request] = _vjp(inputs[:count], inputs[count : 2 * count], inputs[2 * count :])
+        position: int = node.attrs["position"]
+        return expanded[request][position]
+
+    return Rule("differentiate", (GRADIENT,), differentiate)
+
+
+def _vjp(outputs: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor]) -> list[Tensor]:
+    order = schedule(outputs)
+    active = set(wrt)
+    _spread_activity(order, active)
+    backward = _Backward(active)
+    for output, seed in zip(outputs, seeds):
+        backward.add(output, Cotangent(seed))
+    backward.run(order)
+    return [backward.value_or_zeros(x) for x in wrt]
+
+
+def _operands(node: Tensor) -> Sequence[Tensor]:
+    """The inputs that a gradient can flow to."""
+    if node.op is CUSTOM:
+        return (node.inputs[0], *node.inputs[2 : len(node.inputs) // 2 + 1])
+    return () if node.op is STOP_GRADIENT else node.inputs
+
+
+def _spread_activity(order: Schedule, active: set[Tensor]) -> None:
+    """Add to `active` the floating nodes that depend on it."""
+    for item in order.items:
+        if isinstance(item, Tensor):
+            if item.dtype.kind == "f" and not active.isdisjoint(_operands(item)):
+                active.add(item)
+            continue
+        loop, reached = item.loop, -1
+        while reached != len(active):
+            reached = len(active)
+            _spread_activity(item.body, active)
+            sources = zip(loop.initials, loop.nexts)
+            active.update(carry for carry, pair in zip(loop.carries, sources) if not active.isdisjoint(pair))
+        active.update(result for result in item.results if result.inputs[1] in active)
+
+
+class _Backward:
+    """One backward walk over one level of the graph."""
+
+    def __init__(self, active: set[Tensor], step: Tensor | None = None) -> None:
+        self.active = active
+        self.step = step  # the index of the loop whose body this is
+        self.parts: dict[Tensor, list[Cotangent]] = defaultdict(list)
+
+    def add(self, node: Tensor, cotangent: Cotangent) -> None:
+        if node in self.active:
+            self.parts[node].append(cotangent)
+
+    def cotangent(self, node: Tensor) -> Cotangent | None:
+        if not self.parts.get(node):
+            return None
+        with deriving(node.source):
+            self.parts[node] = [summed(self.parts[node])]
+        return self.parts[node][0]
+
+    def value(self, node: Tensor) -> Tensor | None:
+        cotangent = self.cotangent(node)
+        return None if cotangent is None else cotangent.settled()
+
+    def value_or_zeros(self, node: Tensor) -> Tensor:
+        value = self.value(node)
+        return views.full(node.shape, 0, node.dtype) if value is None else value
+
+    def is_element(self, node: Tensor) -> bool:
+        """Whether `node` reads a sequence at this loop's step."""
+        return node.op is AT and node.inputs[1] is self.step
+
+    def run(self, order: Schedule) -> None:
+        for item in reversed(order.items):
+            if isinstance(item, Region):
+                with deriving(item.results[0].source):
+                    self.through_loop(item)
+            elif not self.is_element(item) and (cotangent := self.cotangent(item)) is not None:
+                with deriving(item.source):
+                    self.through_node(item, cotangent)
+
+    def through_node(self, node: Tensor, cotangent: Cotangent) -> None:
+        if node.op is CUSTOM:
+            self.add(node.inputs[0], cotangent)
+            for x, pulled in zip(_operands(node)[1:], _custom_cotangents(node, cotangent.settled())):
+                self.add(x, Cotangent(pulled))
+            return
+        for i, x in enumerate(_operands(node)):
+            if x in self.active and (pulled := pull_through(node, i, cotangent)) is not None:
+                self.add(x, pulled)
+
+    def through_loop(self, region: Region) -> None:
+        """The gradient of a loop is a loop the other way, which carries the cotangents of the carries."""
+        seeds = {result: value for result in region.results if (value := self.value(result)) is not None}
+        if not seeds:
+            return
+        forward, step = region.loop, new_index(region.loop.length)
+        kept = _influential_carries(region, list(seeds), self.active)
+        carries = {i: new_argument(scope_of(step), forward.carries[i].shape, forward.carries[i].dtype) for i in kept}
+        body = _Backward(self.active, forward.step)
+        for i, carry in carries.items():
+            body.add(forward.nexts[i], Cotangent(carry))
+        last = {i: views.full(carry.shape, 0, carry.dtype) for i, carry in carries.items()}
+        for result, seed in seeds.items():
+            if result.op is FINAL:
+                last[forward.position(result.inputs[1])] = seed
+            else:
+                body.add(result.inputs[1], Cotangent(AT(seed, step) if result.op is STACK else seed))
+        body.run(region.body)
+
+        elements = [item for item in region.body.items if isinstance(item, Tensor) and body.is_element(item)]
+        reads = {x: value for x in [*elements, *region.body.captured] if (value := body.value(x)) is not None}
+        nexts = [body.value_or_zeros(forward.carries[i]) for i in kept]
+        values = residuals.read_from_backward([*nexts, *reads.values()], region, step)
+        loop = Loop(step, [*carries.values()], [*last.values()], values[: len(kept)], not forward.reverse).node()
+        for i, carry in carries.items():
+            self.add(forward.initials[i], Cotangent(FINAL(loop, carry)))
+        for x, value in zip(reads, values[len(kept) :]):
+            if body.is_element(x):
+                self.add(x.inputs[0], Cotangent(STACK(loop, value)))
+            else:
+                self.add(x, Cotangent(TOTAL(loop, value)))
+
+
+def _influential_carries(region: Region, results: list[Tensor], active: set[Tensor]) -> list[int]:
+    """The carries that can get a cotangent. A zero one for any other could turn an inf into NaN."""
+    loop = region.loop
+    following = dict(zip(loop.carries, loop.nexts))
+
+    def sources(node: Tensor) -> list[Tensor]:
+        if node in following:
+            return [following[node]]
+        if level(node) < loop.scope:
+            return []
+        if node.op.kind == "loop":
+            return [*node.inputs[0].inputs, node.inputs[1]]
+        return [x for x in _operands(node) if x in active]
+
+    reached = set(walk.postorder([result.inputs[1] for result in results], sources))
+    return [i for i, carry in enumerate(loop.carries) if carry in reached and carry in active]
+
+
+def _custom_cotangents(node: Tensor, cotangent: Tensor) -> list[Tensor]:
+    """The user's backward graph, applied. Its loops get new scopes, so as to lie inside the current ones."""
+    placeholder, pulled = node.inputs[1], node.inputs[len(node.inputs) // 2 + 1 :]
+    inner = walk.nodes(pulled, lambda x: level(x) >= scope_of(placeholder))
+    arguments = [x for x in inner if x.op is ARGUMENT and x is not placeholder]
+    scopes = {scope: new_serial() for scope in sorted(set(map(scope_of, arguments)))}
+    renamed = {x: rebuild(x, scope=scopes[scope_of(x)]) for x in arguments}
+    return walk.replace(pulled, renamed | {placeholder: cotangent}, set(inner).__contains__)

@@ -1,0 +1,131 @@
+"""Rewrites that move work out of loops: before them where it needs no carry, after them where it only sums."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from graphc.compiler.batching import for_all_steps, own_step
+from graphc.compiler.rewrite import rule
+from graphc.graph import walk
+from graphc.graph.context import deriving
+from graphc.graph.primitive import rebuild
+from graphc.graph.tensor import Tensor
+from graphc.primitives import views
+from graphc.primitives.elementwise import ADD, NEGATIVE, SUBTRACT
+from graphc.primitives.lookups import SCATTER, TAKE
+from graphc.primitives.loops import AT, FINAL, LOOP, STACK, TOTAL, Loop, level
+from graphc.primitives.products import MATMUL
+from graphc.primitives.reductions import SUM
+from graphc.primitives.views import BROADCAST, RESHAPE, RESIZE, TRANSPOSE
+
+
+@rule(MATMUL, TAKE)
+def hoist(node: Tensor) -> Tensor | None:
+    """A product or lookup that needs no carry is done for all steps at once. Cheap work stays inside."""
+    step = own_step(node)
+    whole = None if step is None else for_all_steps(node, step)
+    return None if step is None or whole is None else AT(whole, step)
+
+
+@rule(STACK)
+def stack_without_loop(node: Tensor) -> Tensor | None:
+    """An output that needs no carry needs no loop. This is what vectorises `vmap`."""
+    loop, value = Loop.of(node.inputs[0]), node.inputs[1]
+    if level(value) < loop.scope:
+        return views.broadcast(value, node.shape)
+    return None if own_step(value) is None else for_all_steps(value, loop.step)
+
+
+@rule(STACK)
+def view_after_stacking(node: Tensor) -> Tensor | None:
+    loop, value = node.inputs
+    if value.op not in (RESHAPE, RESIZE, TRANSPOSE, BROADCAST):
+        return None
+    assert value.op.batch is not None
+    return value.op.batch(value, STACK(loop, value.inputs[0]))
+
+
+@rule(FINAL)
+def accumulator_is_total(node: Tensor) -> Tensor | None:
+    """A carry that only adds up, such as a loss, becomes a sum over the steps."""
+    header, carry = node.inputs
+    loop = Loop.of(header)
+    following = loop.nexts[loop.position(carry)]
+    if following.op is not ADD or node.dtype.kind != "f":
+        return None
+    for kept, term in (following.inputs, following.inputs[::-1]):
+        if kept is carry and carry not in term.free:
+            return loop.initials[loop.position(carry)] + TOTAL(header, term)
+    return None
+
+
+@rule(TOTAL)
+def total_of_invariant(node: Tensor) -> Tensor | None:
+    loop, value = Loop.of(node.inputs[0]), node.inputs[1]
+    return value * loop.length if level(value) < loop.scope else None
+
+
+@rule(TOTAL)
+def total_of_products(node: Tensor) -> Tensor | None:
+    """A weight's gradient becomes one product over all steps."""
+    loop, value = node.inputs
+    if value.op is not MATMUL:
+        return None
+    a, b = (STACK(loop, x) for x in value.inputs)
+    depth, last = a.shape[0] * a.shape[-1], a.ndim - 1
+    a = views.reshape(views.move_axis(a, 0, last - 1), (*value.shape[:-1], depth))
+    b = views.reshape(views.move_axis(b, 0, last - 2), (*value.shape[:-2], depth, value.shape[-1]))
+    return MATMUL(a, b)
+
+
+@rule(TOTAL)
+def total_of_scatters(node: Tensor) -> Tensor | None:
+    """A table's gradient becomes one scatter over all steps."""
+    loop, value = node.inputs
+    return rebuild(value, *(STACK(loop, x) for x in value.inputs)) if value.op is SCATTER else None
+
+
+@rule(TOTAL)
+def total_before_linear(node: Tensor) -> Tensor | None:
+    """Linear ops follow the sum over steps. A sum over the batch would tie the rows of a step together."""
+    loop, value = node.inputs
+    worth_splitting = value.op in (ADD, SUBTRACT) and any(map(_leaves_loop, value.inputs))
+    if not (worth_splitting or value.op in (SUM, NEGATIVE) or value.op.kind == "view"):
+        return None
+    if value.op is views.SLICE:
+        return None
+    return rebuild(value, *(TOTAL(loop, x) for x in value.inputs))
+
+
+def _leaves_loop(term: Tensor) -> bool:
+    linear = walk.nodes([term], lambda x: x.op in (ADD, SUBTRACT, NEGATIVE) or x.op.kind == "view")
+    return any(x.op in (MATMUL, SCATTER, SUM) for x in [term, *(x for node in linear for x in node.inputs)])
+
+
+def drop_dead_carries(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    headers = [node for node in walk.nodes(outputs) if node.op is LOOP]
+    sources: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for loop in map(Loop.of, headers):
+        for carry, *pair in zip(loop.carries, loop.initials, loop.nexts):
+            sources[carry] += pair
+    live = set(walk.postorder(outputs, lambda node: () if node.op is LOOP else sources.get(node, node.inputs)))
+    smaller = {}
+    for header in headers:
+        loop = Loop.of(header)
+        kept = [i for i, carry in enumerate(loop.carries) if carry in live]
+        if len(kept) < len(loop.carries):
+            carries, initials, nexts = ([part[i] for i in kept] for part in loop[1:4])
+            with deriving(header.source):
+                smaller[header] = Loop(loop.step, carries, initials, nexts, loop.reverse).node()
+    return smaller
+
+
+RULES = (
+    hoist,
+    stack_without_loop,
+    view_after_stacking,
+    accumulator_is_total,
+    total_of_invariant,
+    total_of_products,
+    total_of_scatters,
+    total_before_linear,
+)

@@ -1,0 +1,55 @@
+"""Which forward values a backward loop saves, and which it computes again."""
+
+from collections.abc import Sequence
+
+from graphc.compiler.schedule import Region
+from graphc.graph import walk
+from graphc.graph.tensor import Tensor
+from graphc.primitives.lookups import TAKE
+from graphc.primitives.loops import AT, STACK, level
+from graphc.primitives.markers import MARK, STOP_GRADIENT
+
+
+def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -> list[Tensor]:
+    """`values`, with each forward value in them replaced by something that the loop of `step` can read.
+
+    A value is saved, as one more output of the forward loop, unless it follows cheaply from those that
+    are saved already. So no product or reduction runs twice, and little goes through memory.
+    """
+    loop = region.loop
+    header = region.results[0].inputs[0]
+    forward = [item for item in region.body.items if isinstance(item, Tensor)]
+    declared = set(forward)
+
+    def in_body(node: Tensor) -> bool:
+        return level(node) >= loop.scope
+
+    def is_forward(node: Tensor) -> bool:
+        return node in declared or (node.op.kind == "loop" and node.inputs[0] in inner_loops)
+
+    inner_loops = {item.results[0].inputs[0] for item in region.body.items if isinstance(item, Region)}
+    reached = walk.postorder(values, lambda node: node.inputs if in_body(node) and not is_forward(node) else ())
+    needed = dict.fromkeys(_under_views(node) for node in reached if in_body(node) and is_forward(node))
+    saved = [node for node in needed if node not in declared and in_body(node)]  # results of inner loops
+    available = {loop.step, *saved}
+    for node in sorted(forward, key=lambda node: bool(node.inputs)):  # the carries first
+        if node in available:
+            continue
+        if _is_cheap(node) and all(x in available or not in_body(x) for x in node.inputs):
+            available.add(node)
+        elif node in needed:
+            available.add(node)
+            saved.append(node)
+    replacements = {node: AT(STACK(header, node), step) for node in saved}
+    return walk.replace(values, replacements | {loop.step: step}, in_body)
+
+
+def _under_views(node: Tensor) -> Tensor:
+    """Save what a view looks at, unless the view is the smaller."""
+    while node.op.kind == "view" and node.op.name not in ("slice", "concat"):
+        node = node.inputs[0]
+    return node
+
+
+def _is_cheap(node: Tensor) -> bool:
+    return node.op.kind in ("elementwise", "view") or node.op in (AT, TAKE, MARK, STOP_GRADIENT)

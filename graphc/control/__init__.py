@@ -1,0 +1,1 @@
+"""Loops and gradients, as users declare them."""

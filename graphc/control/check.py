@@ -1,0 +1,93 @@
+"""Checking gradients against central differences in float64."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.control.gradients import vjp
+from graphc.errors import GraphcError
+from graphc.graph import sizes, tree, walk
+from graphc.graph.dtypes import FLOAT32, FLOAT64
+from graphc.graph.primitive import rebuild
+from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable
+from graphc.ops.operands import as_tensor
+from graphc.primitives import leaves
+from graphc.primitives.markers import ATTACH
+from graphc.runtime.function import compile
+
+
+def in_float64(outputs: Sequence[Tensor], nudges: Mapping[Tensor, Tensor] | None = None) -> list[Tensor]:
+    """A float64 copy of a graph, with copies of its variables. Each key of `nudges` has its value added."""
+
+    def change(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        if node.op is ATTACH:
+            new = inputs[0]
+        elif node.op is leaves.CALL_COUNT:
+            new = leaves.literal(0, node.dtype)  # every call draws what a function's first call does
+        elif node.dtype != FLOAT32:
+            new = walk.with_inputs(node, inputs)
+        elif isinstance(node, Variable):
+            new = Variable(node.value.astype(FLOAT64), node.name, node.trainable)
+        elif node.op is leaves.CONSTANT:
+            new = leaves.from_array(node.attrs["data"].array.astype(FLOAT64))
+        else:
+            new = rebuild(node, *inputs, **({"dtype": FLOAT64} if "dtype" in node.attrs else {}))
+        return new + nudges[node] if nudges and node in nudges else new
+
+    return walk.transform(outputs, change)
+
+
+def check_grad(
+    outputs: Any,
+    wrt: Any,
+    feed: Mapping[Any, Any] | None = None,
+    *,
+    eps: float = 1e-6,
+    rtol: float = 1e-4,
+    atol: float = 1e-7,
+    backend: str = "numpy",
+) -> float:
+    """Raise a GraphcError unless the gradient of `outputs` agrees with central differences in float64.
+
+    `feed` maps each input or size, or its name, to a value. Each tensor of `wrt` is tested along a few
+    random directions, and no variable changes. Returns the largest relative error.
+    """
+    results, sources = [as_tensor(y) for y in tree.leaves(outputs)], tree.leaves(wrt)
+    values = {key if isinstance(key, str) else getattr(key, "name", str(key)): v for key, v in (feed or {}).items()}
+    weights = [leaves.INPUT(name=f"#weight{i}", shape=y.shape, dtype=FLOAT64) for i, y in enumerate(results)]
+    nudges = [leaves.INPUT(name=f"#nudge{i}", shape=x.shape, dtype=FLOAT64) for i, x in enumerate(sources)]
+    graph = in_float64([*results, *vjp(results, sources, weights)], dict(zip(sources, nudges)))
+    score = sum((y * weight).sum() for y, weight in zip(graph, weights))
+    inputs = [node for node in walk.nodes([*graph, *weights, *nudges]) if node.op is leaves.INPUT]
+    bound = _sizes(inputs, values)
+    listed = [*inputs, *(sizes.named(name) for name in values if all(x.name != name for x in inputs))]
+    function = compile(listed, (score, graph[len(results) :]), backend=backend, optimize=backend != "numpy")
+
+    rng = np.random.default_rng(0)
+    shapes = {str(x.name): [sizes.evaluate(dim, bound) for dim in x.shape] for x in [*weights, *nudges]}
+    values |= {name: rng.normal(size=shape) * name.startswith("#weight") for name, shape in shapes.items()}
+    worst = 0.0
+    for source, nudge, gradient in zip(sources, nudges, function(**values)[1]):
+        for direction in rng.normal(size=(3, *gradient.shape)):
+            up, down = (function(**values | {str(nudge.name): sign * eps * direction})[0] for sign in (1, -1))
+            numeric, derived = float(up - down) / (2 * eps), float((gradient * direction).sum())
+            scale = max(abs(numeric), abs(derived))
+            if not abs(numeric - derived) <= atol * max(1, abs(up)) + rtol * scale:
+                raise GraphcError(
+                    f"the gradient with respect to {source!r} is wrong: along a random direction it gives "
+                    f"{derived:.8g}, but central differences give {numeric:.8g}"
+                )
+            worst = max(worst, abs(numeric - derived) / max(scale, atol / rtol))
+    return worst
+
+
+def _sizes(inputs: Sequence[Tensor], values: Mapping[str, Any]) -> dict[str, int]:
+    bound = {name: value for name, value in values.items() if isinstance(value, int)}
+    for x in inputs:
+        if x.name in values:
+            bound |= {str(dim): size for dim, size in zip(x.shape, np.shape(values[x.name]))}
+        elif not str(x.name).startswith("#"):
+            raise GraphcError(f"check_grad needs a value for {x!r} in `feed`")
+    return bound

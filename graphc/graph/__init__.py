@@ -1,0 +1,1 @@
+"""The graph: tensors, their sizes and types, and ways to walk them."""

@@ -1,0 +1,65 @@
+"""What a thread is in the middle of while it makes nodes: whose line, and inside which loops."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from graphc.graph.tensor import Tensor
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_APPLICATIONS = (_PACKAGE + "charlm", _PACKAGE + "bench")  # they use graphc as any user does
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class _Context(threading.local):
+    def __init__(self) -> None:
+        self.derived_from: Source | None = None  # set while the compiler, not the user, makes nodes
+        self.open_scopes: list[Tensor] = []  # an argument of each body being traced, outermost first
+
+
+current = _Context()
+
+
+def user_line() -> Source:
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and _is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_PACKAGE) and not file.startswith(_APPLICATIONS)
+
+
+@contextmanager
+def deriving(source: Source) -> Iterator[None]:
+    """Nodes made inside keep `source` as their line."""
+    before, current.derived_from = current.derived_from, source
+    try:
+        yield
+    finally:
+        current.derived_from = before
+
+
+@contextmanager
+def tracing(argument: Tensor) -> Iterator[None]:
+    """Tensors that depend on the scope of `argument` may be used inside, and only there."""
+    current.open_scopes.append(argument)
+    try:
+        yield
+    finally:
+        current.open_scopes.pop()

@@ -1,0 +1,74 @@
+"""What defines a primitive, and how one makes a node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.errors import GraphcError
+from graphc.graph import context
+from graphc.graph.dtypes import DType
+from graphc.graph.sizes import Shape
+from graphc.graph.tensor import Tensor
+
+_NO_ARGUMENTS: frozenset[Tensor] = frozenset()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive:
+    """An operation. Calling it with tensors and keyword attributes makes a node.
+
+    infer(*inputs, **attrs): the shape and dtype. Inputs have been checked by the public op.
+    numpy(*arrays, **attrs): the value, with named sizes already bound.
+    gradient(g, node, i): the cotangent of input `i`, or None where it is zero.
+    batch(node, *inputs): the same op with one more leading axis on every input and on the result.
+    expand(*inputs, **attrs): the op in other primitives; it replaces the op once gradients are taken.
+    binds(*inputs): the scope whose arguments the op closes over.
+    """
+
+    name: str
+    kind: str  # "leaf", "elementwise", "view", "loop" or "other"
+    infer: Callable[..., tuple[Shape, DType]]
+    numpy: Callable[..., Any] | None = None
+    gradient: Callable[[Tensor, Tensor, int], Tensor | None] | None = None
+    batch: Callable[..., Tensor] | None = None
+    expand: Callable[..., Tensor] | None = None
+    binds: Callable[..., int] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *inputs: Tensor, **attrs: Any) -> Tensor:
+        shape, dtype = self.infer(*inputs, **attrs)
+        free = _NO_ARGUMENTS
+        for tensor in inputs:
+            if not tensor.free <= free:
+                free = free | tensor.free if free else tensor.free
+        if self.binds is not None:
+            scope = self.binds(*inputs)
+            free = frozenset(argument for argument in free if argument.attrs["scope"] != scope)
+        source = context.current.derived_from
+        node = Tensor(self, inputs, attrs, shape, dtype, free, source or context.user_line())
+        if free and source is None:
+            require_in_scope(node)
+        return node
+
+
+def require_in_scope(tensor: Tensor) -> None:
+    open_scopes = {argument.attrs["scope"] for argument in context.current.open_scopes}
+    for argument in tensor.free:
+        if argument.attrs["scope"] not in open_scopes:
+            raise GraphcError(
+                f"a tensor from the body of the scan at {argument.source} is used outside it: "
+                "return it from the step function, as part of the carry or of the output"
+            )
+
+
+def like_first(first: Tensor, *_: Tensor, **__: Any) -> tuple[Shape, DType]:
+    return first.shape, first.dtype
+
+
+def rebuild(node: Tensor, *inputs: Tensor, **changes: Any) -> Tensor:
+    """The op of `node` on other inputs."""
+    return node.op(*inputs, **(node.attrs | changes))

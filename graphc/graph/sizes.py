@@ -1,0 +1,275 @@
+"""Named sizes: integer polynomials in a canonical form, so that equal sizes compare equal.
+
+An expression without names is always a plain int.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, overload
+
+import numpy as np
+
+from graphc.errors import ShapeError
+
+if TYPE_CHECKING:
+    from graphc.graph.tensor import Tensor
+
+
+class Atom(NamedTuple):
+    """A factor of a term: a name, `max(p, 0)` or `p // q`. Its text identifies it."""
+
+    text: str
+    kind: str = "name"
+    args: tuple[Dim, ...] = ()
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+def _scalar_method(name: str) -> Callable[[Size, Any], Tensor]:
+    def method(self: Size, other: Any) -> Tensor:
+        from graphc.ops import elementwise  # the ops are built on sizes
+
+        function = getattr(elementwise, name.removeprefix("r:"))
+        result: Tensor = function(other, self) if name.startswith("r:") else function(self, other)
+        return result
+
+    return method
+
+
+class Size:
+    """A size that is bound at each call. With ints it gives sizes; with anything else it is a scalar."""
+
+    __slots__ = ("_hash", "terms")
+    __array_ufunc__ = None
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        parts = []
+        for monomial, factor in sorted(self.terms.items(), key=lambda term: (not term[0], term[0])):
+            number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
+            parts.append(("- " if factor < 0 else "+ ") + "*".join(number + [a.text for a in monomial]))
+        return " ".join(parts).removeprefix("+ ")
+
+    @overload
+    def __add__(self, other: Dim) -> Dim: ...
+    @overload
+    def __add__(self, other: float | Tensor) -> Any: ...
+    def __add__(self, other: Any) -> Any:
+        if not is_dim(other):
+            return _scalar_method("add")(self, other)
+        return _from_terms([*self.terms.items(), *terms(other).items()])
+
+    @overload
+    def __mul__(self, other: Dim) -> Dim: ...
+    @overload
+    def __mul__(self, other: float | Tensor) -> Any: ...
+    def __mul__(self, other: Any) -> Any:
+        if not is_dim(other):
+            return _scalar_method("multiply")(self, other)
+        pairs = ((a, b) for a in self.terms.items() for b in terms(other).items())
+        return _from_terms((tuple(sorted(a[0] + b[0])), a[1] * b[1]) for a, b in pairs)
+
+    def __radd__(self, other: Dim) -> Dim:
+        return self + other
+
+    def __rmul__(self, other: Dim) -> Dim:
+        return self * other
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other) if is_dim(other) else NotImplemented
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(other, self) if is_dim(other) else NotImplemented
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other if is_dim(other) else NotImplemented
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self if is_dim(other) else NotImplemented
+
+    __truediv__ = _scalar_method("divide")
+    __rtruediv__ = _scalar_method("r:divide")
+    __pow__ = _scalar_method("pow")
+    __rpow__ = _scalar_method("r:pow")
+    __lt__ = _scalar_method("less")
+    __le__ = _scalar_method("less_equal")
+    __gt__ = _scalar_method("greater")
+    __ge__ = _scalar_method("greater_equal")
+
+    def __index__(self) -> NoReturn:
+        raise ShapeError(
+            f"the size '{self}' is only known at each call, so Python cannot use it as a number: "
+            "use gx.scan in place of a loop over it, and tensor ops such as gx.sqrt in place of math"
+        )
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def is_dim(value: object) -> bool:
+    return isinstance(value, int | Size | np.integer)
+
+
+def named(name: str) -> Size:
+    return Size({(Atom(name),): 1})
+
+
+def terms(dim: Dim) -> dict[Monomial, int]:
+    return dim.terms if isinstance(dim, Size) else {(): int(dim)} if dim else {}
+
+
+def _from_terms(items: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: dict[Monomial, int] = {}
+    for monomial, factor in items:
+        total[monomial] = total.get(monomial, 0) + factor
+    total = {monomial: factor for monomial, factor in total.items() if factor}
+    return Size(total) if any(total) else total.get((), 0)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    return _from_terms(term for dim in dims for term in terms(dim).items())
+
+
+def split_multiples(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """Polynomial division: `(q, r)` with `dim == q * divisor + r`, and r as small as the terms allow."""
+    if isinstance(dim, int) and isinstance(divisor, int):
+        return divmod(dim, divisor) if divisor else (0, dim)
+    if divisor == 0:
+        return 0, dim
+    quotient: Dim = 0
+    remainder: Dim = 0
+    lead, scale = _leading_term(divisor)
+    while dim != 0:
+        monomial, factor = _leading_term(dim)
+        rest = _without(monomial, lead)
+        if rest is not None and (times := factor // scale):
+            part = _from_terms([(rest, times)])
+            quotient, dim = quotient + part, dim - part * divisor
+        else:
+            part = _from_terms([(monomial, factor)])
+            remainder, dim = remainder + part, dim - part
+    return quotient, remainder
+
+
+def _leading_term(dim: Dim) -> tuple[Monomial, int]:
+    return max(terms(dim).items(), key=lambda term: (len(term[0]), term[0]))
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in factors:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _floor_divide(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        raise ShapeError(f"the size {a} is divided by zero")
+    quotient, rest = split_multiples(a, b)
+    if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
+        return quotient
+    return quotient + Size({(Atom(f"(({rest})//({b}))", "divide", (rest, b)),): 1})
+
+
+def _atom_is_nonnegative(atom: Atom) -> bool:
+    return atom.kind != "divide" or all(map(is_nonnegative, atom.args))
+
+
+def is_nonnegative(dim: Dim, smallest: int = 0) -> bool:
+    """Whether `dim >= 0` can be shown, given that no name is below `smallest` (0 or 1)."""
+    least = 0
+    for monomial, factor in terms(dim).items():
+        if monomial and (factor < 0 or not all(map(_atom_is_nonnegative, monomial))):
+            return False
+        least += factor * math.prod(smallest * (atom.kind == "name") for atom in monomial)
+    return least >= 0
+
+
+def clamp(dim: Dim, smallest: int = 0) -> Dim:
+    """`max(dim, 0)`."""
+    if is_nonnegative(dim, smallest):
+        return dim
+    if is_nonnegative(-dim, smallest):
+        return 0
+    if _leading_term(dim)[1] < 0:  # one spelling for both signs lets x[:1] and x[1:] add up to x
+        return dim + clamp(-dim, smallest)
+    return Size({(Atom(f"max({dim}, 0)", "clamp", (dim,)),): 1})
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    return a - clamp(a - b)
+
+
+def substitute(dim: Dim, values: Mapping[str, Dim], smallest: int = 0) -> Dim:
+    """Replace names, and simplify, given that no other name is below `smallest`."""
+    if isinstance(dim, int):
+        return dim
+
+    def value(atom: Atom) -> Dim:
+        if atom.kind == "name":
+            return values[atom.text] if atom.text in values else named(atom.text)
+        args = [substitute(arg, values, smallest) for arg in atom.args]
+        if atom.kind == "clamp":
+            return clamp(args[0], smallest)
+        return 0 if args[1] == 0 else args[0] // args[1]
+
+    result: Dim = 0
+    for monomial, factor in dim.terms.items():
+        result = result + factor * product(map(value, monomial))
+    return result
+
+
+def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
+    result = substitute(dim, values)
+    assert isinstance(result, int), f"{result} is not bound"
+    return result
+
+
+def names(*dims: Dim) -> set[str]:
+    found: set[str] = set()
+    for atom in (atom for dim in dims for monomial in terms(dim) for atom in monomial):
+        found |= {atom.text} if atom.kind == "name" else names(*atom.args)
+    return found
+
+
+def typical(dim: Dim) -> int:
+    """A guess at a size, for choices that only affect speed."""
+    return dim if isinstance(dim, int) else evaluate(dim, dict.fromkeys(names(dim), 48))
+
+
+def map_dims(function: Callable[[Size], Dim], value: Any) -> Any:
+    """Apply `function` to each named size in a value or in nested tuples."""
+    if isinstance(value, Size):
+        return function(value)
+    return tuple(map_dims(function, item) for item in value) if type(value) is tuple else value

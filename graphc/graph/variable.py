@@ -1,0 +1,81 @@
+"""Variables: tensors whose value lasts from call to call."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import ShapeError
+from graphc.graph import context, dtypes
+from graphc.graph.dtypes import Array, DType
+from graphc.graph.primitive import Primitive
+from graphc.graph.tensor import Tensor
+
+ALIGNMENT = 64
+
+# Held by every call and every access to a value, so that nobody sees half a step, not even a forked child.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_declared = itertools.count()
+
+VARIABLE = Primitive("variable", "leaf", lambda shape, dtype: (shape, dtype))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An array that starts on a cache line."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class Variable(Tensor):
+    """A param or a piece of state, shared by all the functions that use it.
+
+    `host` never moves, so native code may keep its address. `version` rises with each change. A backend
+    that changes a copy on a device sets `fetch`, which writes that copy into the array that it is given.
+    """
+
+    __slots__ = ("__weakref__", "fetch", "host", "serial", "trainable", "version")
+
+    def __init__(self, array: Array, name: str | None, trainable: bool) -> None:
+        source = context.user_line()
+        super().__init__(VARIABLE, (), {"name": name}, array.shape, array.dtype, frozenset(), source)
+        self.trainable = trainable
+        self.serial = next(_declared)
+        self.host = aligned_empty(array.shape, array.dtype)
+        self.host[...] = array
+        self.version = 0
+        self.fetch: Callable[[Array], None] | None = None
+
+    def current(self) -> Array:
+        """`host`, brought up to date. The caller holds the lock."""
+        if self.fetch is not None:
+            self.fetch(self.host)
+            self.fetch = None
+        return self.host
+
+    @property
+    def value(self) -> Array:
+        """A read-only copy of the value. Assign to it to change the variable."""
+        with lock:
+            copy = self.current().copy()
+        copy.flags.writeable = False
+        return copy
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        array = dtypes.convert(value, self.dtype, repr(self))
+        if array.shape != self.shape:
+            raise ShapeError(f"{self!r} has shape {self.shape}, but got a value of shape {array.shape}")
+        with lock:
+            self.fetch = None
+            self.version += 1
+            self.host[...] = array

@@ -1,0 +1,1 @@
+"""The public tensor ops: they check and convert their arguments, then compose primitives."""

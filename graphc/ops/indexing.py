@@ -1,0 +1,202 @@
+"""NumPy's indexing, and the ops that look up or change elements by index."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import OutOfRangeError, ShapeError
+from graphc.graph import dtypes, sizes
+from graphc.graph.dtypes import FLOAT32, INT64
+from graphc.graph.sizes import Dim, Size
+from graphc.graph.tensor import Tensor
+from graphc.ops import operands
+from graphc.ops.elementwise import checked, maximum, where
+from graphc.ops.operands import as_axis, as_dim, as_indices, as_tensor
+from graphc.primitives import leaves, views
+from graphc.primitives.elementwise import cast
+from graphc.primitives.lookups import ONE_HOT, TAKE, last_writer, scatter_add
+
+_OUT_OF_RANGE = "index {value} is out of range for an axis of size {limit}"
+
+
+def positions(indices: Any, size: Dim) -> Tensor:
+    """Checked int64 indices into an axis, with negative ones counted from its end."""
+    i = as_indices(indices)
+    if i.op is leaves.CONSTANT and isinstance(size, int):
+        array = i.attrs["data"].array
+        outside = array[(array < -size) | (array >= size)]
+        if outside.size:
+            raise OutOfRangeError(_OUT_OF_RANGE.format(value=outside[0], limit=size))
+    i = checked(i, (i >= -size) & (i < size), size, OutOfRangeError, _OUT_OF_RANGE)
+    return where(i < 0, i + size, i)
+
+
+def class_labels(labels: Any, classes: Dim) -> Tensor:
+    """Checked int64 labels. Unlike an index, a negative one is an error."""
+    i = as_indices(labels, "class labels")
+    text = "class label {value} is out of range for {limit} classes"
+    return checked(i, (i >= 0) & (i < classes), classes, OutOfRangeError, text)
+
+
+def _from_start(i: Dim, size: Dim) -> Dim:
+    """Python's rule for an index whose sign may be unknown until the call."""
+    if sizes.is_nonnegative(i):
+        return i
+    return i + size * (sizes.clamp(-i) - sizes.clamp(-i - 1))
+
+
+def _bound(i: Dim, size: Dim, low: int) -> Dim:
+    """The end of a slice, kept between `low` and `low + size`."""
+    if isinstance(i, int) and i < 0:
+        return low + sizes.clamp(i + size - low)
+    return low + sizes.smaller(size, sizes.clamp(_from_start(i, size) - low))
+
+
+def sliced(x: Tensor, axis: int, key: slice) -> Tensor:
+    size, step = x.shape[axis], 1 if key.step is None else int(as_dim(key.step))
+    if step == 0:
+        raise ShapeError("a slice's step cannot be zero")
+    low = 0 if step > 0 else -1
+    ends: list[Dim] = [0, size] if step > 0 else [size - 1, -1]
+    start, stop = (end if i is None else _bound(as_dim(i), size, low) for i, end in zip((key.start, key.stop), ends))
+    span = stop - start if step > 0 else start - stop
+    if key.start is not None and key.stop is not None:  # only then can the ends cross
+        span = sizes.clamp(span)
+    return views.narrow(x, axis, start, (span + abs(step) - 1) // abs(step), step)
+
+
+def _picked(x: Tensor, axis: int, key: Any) -> Tensor:
+    """One element of an axis, which stays with size 1."""
+    i, size = as_dim(key), x.shape[axis]
+    problem = _OUT_OF_RANGE.format(value=i, limit=size)
+    if isinstance(i, int) and isinstance(size, int) and not -size <= i < size:
+        raise OutOfRangeError(problem)
+    x = operands.require(x, size, i + 1, problem, equal=False)
+    x = operands.require(x, size, -i, problem, equal=False)
+    return views.narrow(x, axis, _from_start(i, size), 1)
+
+
+def _is_integer(item: Any) -> bool:
+    return isinstance(item, int | np.integer | Size) and not isinstance(item, bool)
+
+
+def _is_array(item: Any) -> bool:
+    return not (item is None or item is Ellipsis or isinstance(item, slice) or _is_integer(item))
+
+
+def _spelled_out(key: Any, x: Tensor) -> list[Any]:
+    """The key with an item for every axis of `x`, and None for each new axis. An ellipsis stays as a gap."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    items = [as_indices(item) if _is_array(item) else item for item in items]
+    gaps = [i for i, item in enumerate(items) if item is Ellipsis]
+    missing = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
+    if missing < 0 or len(gaps) > 1:
+        raise OutOfRangeError(f"too many indices for the shape {x.shape}")
+    place = gaps[0] if gaps else len(items)
+    return items[:place] + [slice(None)] * missing + items[place:]
+
+
+def index(x: Tensor, key: Any) -> Tensor:
+    items = _spelled_out(key, x)
+    advanced = [i for i, item in enumerate(items) if _is_array(item) or _is_integer(item)]
+    items = [item for item in items if item is not Ellipsis]
+    x = _basic(x, items)
+    arrays = {axis: item for axis, item in enumerate(items) if _is_array(item)}
+    integers = [axis for axis, item in enumerate(items) if _is_integer(item)]
+    if not arrays:
+        return views.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in integers))
+    found = _lookup(x, arrays, integers)
+    if advanced[-1] - advanced[0] >= len(advanced):  # NumPy puts separated index arrays' axes first
+        return found
+    rank, place = found.ndim - (x.ndim - len(advanced)), min([*arrays, *integers])
+    return views.transpose(found, [*range(rank, rank + place), *range(rank), *range(rank + place, found.ndim)])
+
+
+def _basic(x: Tensor, items: list[Any]) -> Tensor:
+    """Slices, integers and new axes applied, leaving one axis for each item."""
+    old = iter(x.shape)
+    x = views.reshape(x, tuple(1 if item is None else next(old) for item in items))
+    for axis, item in enumerate(items):
+        if isinstance(item, slice):
+            x = sliced(x, axis, item)
+        elif _is_integer(item):
+            x = _picked(x, axis, item)
+    return x
+
+
+def _lookup(x: Tensor, arrays: dict[int, Tensor], gone: list[int]) -> Tensor:
+    """The indexed axes, merged into one and looked up. The other axes follow those of the indices."""
+    checked_arrays = [positions(array, x.shape[axis]) for axis, array in arrays.items()]
+    flat, *others = operands.broadcast_together(checked_arrays, "indexing")
+    for axis, array in zip(list(arrays)[1:], others):
+        flat = flat * x.shape[axis] + array
+    rest = [axis for axis in range(x.ndim) if axis not in arrays and axis not in gone]
+    rows = sizes.product(x.shape[axis] for axis in arrays)
+    table = views.transpose(x, [*arrays, *gone, *rest])
+    return TAKE(views.reshape(table, (rows, *(x.shape[axis] for axis in rest))), flat)
+
+
+def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    x = as_tensor(x).flatten() if axis is None else as_tensor(x)
+    return index(x, (slice(None),) * as_axis(axis or 0, x.ndim) + (as_indices(indices),))
+
+
+def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
+    x, indices = as_tensor(x), as_indices(indices)
+    if x.ndim != indices.ndim:
+        raise ShapeError(f"take_along_axis needs equally many axes, but got {x.shape} and {indices.shape}")
+    axis = as_axis(axis, x.ndim)
+    parts = [
+        positions(indices, size)
+        if i == axis
+        else views.reshape(leaves.IOTA(size=size), (size,) + (1,) * (x.ndim - 1 - i))
+        for i, size in enumerate(x.shape)
+    ]
+    flat, *others = operands.broadcast_together(parts, f"take_along_axis on {x.shape} and {indices.shape}")
+    for size, part in zip(x.shape[1:], others):
+        flat = flat * size + part
+    return TAKE(x.flatten(), flat)
+
+
+def one_hot(labels: Any, num_classes: Any, dtype: Any = FLOAT32) -> Tensor:
+    """A new last axis, which is 1 at each label. A product with it compiles to a lookup."""
+    (classes,) = operands.as_shape(num_classes)
+    return ONE_HOT(class_labels(labels, classes), classes=classes, dtype=dtypes.as_dtype(dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Updater:
+    """`x.at[key]`, ready for `.set` or `.add`."""
+
+    x: Tensor
+    key: Any = Ellipsis
+
+    def __getitem__(self, key: Any) -> "Updater":
+        return Updater(self.x, key)
+
+    def add(self, values: Any) -> Tensor:
+        """Repeated indices add up."""
+        table, rows, values = self._rows(values)
+        return views.reshape(table + scatter_add(values, rows, table.shape[0]), self.x.shape)
+
+    def set(self, values: Any) -> Tensor:
+        """Of repeated indices, the last one wins."""
+        table, rows, values = self._rows(values)
+        if rows.size == 0:
+            return self.x
+        writer = last_writer(rows, table.shape[0])
+        new = TAKE(views.reshape(values, (rows.size, *table.shape[1:])), maximum(writer, 0))
+        written = views.reshape(writer >= 0, table.shape[:1] + (1,) * (table.ndim - 1))
+        return views.reshape(where(written, new, table), self.x.shape)
+
+    def _rows(self, values: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """`x` as a table, the rows that the key names, and the values for them."""
+        if _is_array(self.key) and not isinstance(self.key, tuple) and self.x.ndim:
+            table, rows = self.x, positions(self.key, self.x.shape[0])
+        else:
+            table = self.x.flatten()
+            rows = cast(index(views.reshape(leaves.IOTA(size=table.size), self.x.shape), self.key), INT64)
+        values, shape = as_tensor(values, self.x.dtype), rows.shape + table.shape[1:]
+        problem = f"cannot put values of shape {values.shape} in a place of shape {shape}"
+        return table, rows, operands.stretch(values, shape, problem)

@@ -1,0 +1,117 @@
+"""Loops.
+
+A loop's body lies in the same graph as everything else: it is whatever depends on the loop's arguments,
+which are its step index and its carries. So work that does not depend on them is already outside, and
+most loop optimisations are local rewrites.
+
+    LOOP(index, *carries, *initial values, *next values)    the recurrence itself
+    AT(sequence, index)                                     this step's element of a sequence
+    STACK(loop, value), TOTAL(loop, value)                  a body value at every step, or summed over them
+    FINAL(loop, carry)                                      a carry after the last step
+
+Each loop has a scope number, and an inner loop's is always higher than those of the loops around it.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from graphc.graph.dtypes import BOOL, INT64, DType
+from graphc.graph.primitive import Primitive
+from graphc.graph.sizes import Dim, Shape
+from graphc.graph.tensor import Tensor
+from graphc.primitives.lookups import scatter_add
+from graphc.primitives.views import move_axis
+
+_serials = itertools.count(1)
+
+
+def new_serial() -> int:
+    return next(_serials)
+
+
+class _Argument(Primitive):
+    def __call__(self, *inputs: Tensor, **attrs: Any) -> Tensor:
+        node = super().__call__(*inputs, **attrs)
+        node.free = frozenset([node])
+        return node
+
+
+ARGUMENT = _Argument("argument", "leaf", lambda shape, dtype, **_: (shape, dtype))
+
+
+def new_index(length: Dim) -> Tensor:
+    """The step index of a new loop."""
+    scope = new_serial()
+    return ARGUMENT(scope=scope, serial=scope, shape=(), dtype=INT64, length=length)
+
+
+def new_argument(scope: int, shape: Shape, dtype: DType) -> Tensor:
+    return ARGUMENT(scope=scope, serial=new_serial(), shape=shape, dtype=dtype)
+
+
+def scope_of(argument: Tensor) -> int:
+    scope: int = argument.attrs["scope"]
+    return scope
+
+
+def level(node: Tensor) -> int:
+    """The scope of the innermost loop that `node` must be computed in; 0 if there is none."""
+    return max(map(scope_of, node.free)) if node.free else 0
+
+
+class Loop(NamedTuple):
+    """The parts of a LOOP node."""
+
+    step: Tensor
+    carries: Sequence[Tensor]
+    initials: Sequence[Tensor]
+    nexts: Sequence[Tensor]
+    reverse: bool
+
+    @staticmethod
+    def of(node: Tensor) -> "Loop":
+        step, *rest = node.inputs
+        n = len(rest) // 3
+        return Loop(step, rest[:n], rest[n : 2 * n], rest[2 * n :], node.attrs["reverse"])
+
+    @property
+    def scope(self) -> int:
+        return scope_of(self.step)
+
+    @property
+    def length(self) -> Dim:
+        length: Dim = self.step.attrs["length"]
+        return length
+
+    def position(self, carry: Tensor) -> int:
+        return next(i for i, other in enumerate(self.carries) if other is carry)
+
+    def node(self) -> Tensor:
+        return LOOP(self.step, *self.carries, *self.initials, *self.nexts, reverse=self.reverse)
+
+
+def _like_value(loop: Tensor, value: Tensor) -> tuple[Shape, DType]:
+    return value.shape, value.dtype
+
+
+def _stacked(loop: Tensor, value: Tensor) -> tuple[Shape, DType]:
+    return (loop.inputs[0].attrs["length"], *value.shape), value.dtype
+
+
+def _own_scope(loop: Tensor, value: Tensor) -> int:
+    return scope_of(loop.inputs[0])
+
+
+LOOP = Primitive("loop", "other", lambda *_, reverse: ((), BOOL), binds=lambda step, *_: scope_of(step))
+STACK = Primitive("stack", "loop", _stacked, binds=_own_scope)
+TOTAL = Primitive("total", "loop", _like_value, binds=_own_scope)
+FINAL = Primitive("final", "loop", _like_value, binds=_own_scope)
+AT = Primitive(
+    "at",
+    "other",
+    lambda sequence, step: (sequence.shape[1:], sequence.dtype),
+    lambda sequence, step: sequence[step],
+    lambda g, node, _: scatter_add(g, node.inputs[1], node.inputs[0].shape[0]),
+    lambda node, sequence, _: AT(move_axis(sequence, 1, 0), node.inputs[1]),
+)

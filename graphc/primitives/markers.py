@@ -1,0 +1,52 @@
+"""Nodes that carry a request to the compiler. None of them reaches a backend."""
+
+from typing import NamedTuple
+
+from graphc.graph.dtypes import BOOL
+from graphc.graph.primitive import Primitive, like_first, rebuild
+from graphc.graph.sizes import Dim
+from graphc.graph.tensor import Tensor
+from graphc.primitives.loops import scope_of
+
+
+def _first(x: Tensor, *_: Tensor, **__: object) -> Tensor:
+    return x
+
+
+def _pass_to_first(g: Tensor, node: Tensor, i: int) -> Tensor | None:
+    return g if i == 0 else None
+
+
+class SizeCheck(NamedTuple):
+    """At each call, `left == right` must hold, or `left >= right` if not `equal`."""
+
+    left: Dim
+    right: Dim
+    equal: bool
+    problem: str
+
+
+# require(x, check=...) is x, and has each call make the check.
+REQUIRE = Primitive("require", "other", like_first)
+
+# attach(x, variable, value) is x, and has any function that computes it update the variable.
+ATTACH = Primitive("attach", "other", like_first)
+
+# guard(x, ok) is x. As an update it is always committed, and all others only if the scalar `ok` holds.
+GUARD = Primitive("guard", "other", like_first)
+
+STOP_GRADIENT = Primitive("stop_gradient", "other", like_first, None, lambda *_: None, rebuild, _first)
+
+# Keeps a tensor that a gradient is taken with respect to from being merged or rewritten away.
+MARK = Primitive("mark", "other", like_first, None, _pass_to_first, None, _first)
+
+# vjp(*outputs, *cotangents, *wrt), with `count` outputs. gradient(vjp, position=i) is its result for wrt[i].
+VJP = Primitive("vjp", "other", lambda *_, count: ((), BOOL))
+GRADIENT = Primitive(
+    "gradient", "other", lambda vjp, position: like_first(vjp.inputs[2 * vjp.attrs["count"] + position])
+)
+
+# custom(value, cotangent, *inputs, *their cotangents) is the value. `cotangent` is a placeholder argument.
+CUSTOM = Primitive(
+    "custom_grad", "other", like_first, expand=_first, binds=lambda value, cotangent, *_: scope_of(cotangent)
+)

@@ -1,0 +1,1 @@
+"""The Program: backend-neutral kernels over buffers, and how a graph becomes one."""

@@ -1,0 +1,120 @@
+"""Random nodes, which draw afresh at each call and each scan step.
+
+A draw is a hash of the seed, the node's place since `seed`, the function's call count, the enclosing loop
+indices, the process's rank and the element's index. So it is the same on every backend and thread count.
+"""
+
+import itertools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import DTypeError, GraphcError
+from graphc.graph import context, dtypes, sizes
+from graphc.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from graphc.graph.tensor import Tensor
+from graphc.ops import creation, elementwise, operands, statistics
+from graphc.ops.elementwise import where
+from graphc.primitives import leaves, views
+from graphc.primitives.elementwise import HASH, cast
+
+
+class _Stream:
+    """All that `seed` resets."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.places = itertools.count()
+        self.host = np.random.default_rng(seed)
+
+
+_stream = _Stream(0)
+_rank = 0
+
+
+def seed(n: int) -> None:
+    """Restart all random nodes and initial values declared from here on. A process starts with seed 0."""
+    global _stream
+    if not isinstance(n, int | np.integer) or n < 0:
+        raise GraphcError(f"a seed must be an integer that is not negative, but got {n!r}")
+    _stream = _Stream(operator.index(n))
+
+
+def set_rank(rank: int) -> None:
+    """Make the nodes declared from here on differ from those of other processes. Initial values stay equal."""
+    global _rank
+    _rank = rank
+
+
+def generator() -> np.random.Generator:
+    """The NumPy generator that `seed` resets, for layers' initial values."""
+    return _stream.host
+
+
+def _bits(shape: Any) -> Tensor:
+    """A new node's 64 random bits for each element."""
+    shape = operands.as_shape(shape)
+    entropy = np.random.SeedSequence(_stream.seed, spawn_key=(next(_stream.places), _rank))
+    key = leaves.literal(entropy.generate_state(1, np.uint64).view(INT64)[0], INT64)
+    loops = [argument for argument in context.current.open_scopes if "length" in argument.attrs]
+    for counter in (leaves.CALL_COUNT(), *loops):
+        key = HASH(key, counter)
+    return HASH(views.broadcast(key, shape), views.reshape(leaves.IOTA(size=sizes.product(shape)), shape))
+
+
+def _floating_type(dtype: Any) -> dtypes.DType:
+    found = dtypes.as_dtype(dtype)
+    if found.kind != "f":
+        raise DTypeError(f"this draw is floating, but got the dtype {found}")
+    return found
+
+
+def uniform(shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: Any = FLOAT32) -> Tensor:
+    """Uniform on [low, high)."""
+    dtype = _floating_type(dtype)
+    digits, integer = (24, INT32) if dtype == FLOAT32 else (53, INT64)
+    whole = cast(_bits(shape) >> (64 - digits), integer) & (2**digits - 1)
+    unit = cast(whole, dtype) * 2.0**-digits
+    plain = isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 1)
+    return unit if plain else unit * (high - operands.as_tensor(low, dtype)) + low
+
+
+def _open_unit(bits: Tensor) -> Tensor:
+    """Float64 strictly between 0 and 1, from the low 32 bits."""
+    return (cast(bits & (2**32 - 1), FLOAT64) + 0.5) * 2.0**-32
+
+
+def normal(shape: Any = (), mean: Any = 0.0, std: Any = 1.0, dtype: Any = FLOAT32) -> Tensor:
+    bits = _bits(shape)  # Box and Muller's transform, in float64 so that backends round it alike
+    radius = elementwise.sqrt(-2 * elementwise.log(_open_unit(bits >> 32)))
+    unit = radius * elementwise.cos(2 * math.pi * _open_unit(bits))
+    return cast(unit, _floating_type(dtype)) * std + mean
+
+
+def bernoulli(p: Any = 0.5, shape: Any = None) -> Tensor:
+    """Booleans that are true with probability `p`. The shape defaults to that of `p`."""
+    if isinstance(p, int | float) and not 0 <= p <= 1:
+        raise GraphcError(f"a probability must lie between 0 and 1, but got {p}")
+    p = operands.floating(p)
+    return uniform(p.shape if shape is None else shape) < p
+
+
+def categorical(logits: Any, axis: int = -1) -> Tensor:
+    """One int32 class for each row, drawn from softmax(logits)."""
+    scores = elementwise.stop_gradient(operands.floating(logits))
+    scores = views.move_axis(scores, operands.as_axis(axis, scores.ndim), scores.ndim - 1)
+    top = statistics.max(scores, -1, keepdims=True)
+    shifted = cast(where(scores == top, 0, scores - top), FLOAT64)
+    gumbel = -elementwise.log(-elementwise.log(_open_unit(_bits(scores.shape))))
+    text = "categorical got a row of logits that holds NaN, or in which every class is masked"
+    choice = statistics.argmax(shifted + gumbel, -1)
+    return cast(elementwise.checked(choice, top[..., 0] > -math.inf, 0, GraphcError, text), INT32)
+
+
+def randint(low: Any, high: Any, shape: Any = ()) -> Tensor:
+    """Int32 values that are uniform on [low, high)."""
+    span = creation.asarray(high, INT64) - low
+    span = elementwise.checked(span, span > 0, 0, GraphcError, "randint needs low < high")
+    return cast(_bits(shape) % span + low, INT32)

@@ -1,0 +1,68 @@
+"""What a backend is given, what it must provide, and how one is found by name."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from graphc.errors import GraphcError
+from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable
+
+if TYPE_CHECKING:
+    from graphc.program.program import Program
+
+BUILT_IN = ("numpy", "numba")
+
+
+@dataclass(eq=False)
+class Step:
+    """An optimised graph with all gradients expanded. Its named sizes, and its loops' lengths, are at least 1."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    updates: dict[Variable, Tensor]
+    threads: int | None
+    precision: str
+    optimize: bool
+    rewrites: Counter[str]  # how often each rule fired
+
+    @functools.cached_property
+    def program(self) -> Program:
+        from graphc.program.lower import lower  # the reference backend does without
+
+        return lower(self)
+
+
+# One call: an array for each input, of the right dtype and shape, to a new array for each output.
+Run = Callable[[Sequence[Any]], list[Any]]
+
+
+class Executor(Protocol):
+    """A compiled Step. Calls hold the variables' lock, and commit every update or none."""
+
+    precisions: tuple[str, ...]
+
+    def __init__(self, step: Step) -> None: ...
+
+    def bind(self, sizes: Mapping[str, int]) -> Run:
+        """Prepare for calls with these values of the named sizes."""
+
+
+def find(name: str) -> type[Executor]:
+    executor: type[Executor]
+    if name in BUILT_IN:  # by import, so that a bare checkout works too
+        executor = importlib.import_module(f"graphc_backends.{name}").Executor
+        return executor
+    from importlib import metadata  # slow to import, and seldom needed
+
+    installed = metadata.entry_points(group="graphc.backends")
+    if name not in installed.names:
+        known = ", ".join(sorted({*BUILT_IN, *installed.names}))
+        raise GraphcError(f"there is no backend {name!r}: choose one of {known}")
+    executor = installed[name].load()
+    return executor

@@ -1,0 +1,161 @@
+"""`compile`, and the function that it returns."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.compiler import pipeline
+from graphc.errors import DivergedError, GraphcError, SkippedStepWarning
+from graphc.graph import dtypes, tree, variable, walk
+from graphc.graph.sizes import Size
+from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable
+from graphc.ops.operands import as_tensor
+from graphc.primitives.leaves import CALL_COUNT
+from graphc.runtime import backend as backends
+from graphc.runtime import effects
+from graphc.runtime.backend import Executor, Run, Step
+from graphc.runtime.signature import Signature, size_argument
+
+MAX_SKIPPED_IN_A_ROW = 20
+_MAX_BINDINGS = 512  # bounds the memory of a function that sees ever new shapes
+
+
+class Function:
+    """A compiled graph. Call it with an array for each input, by position or by name."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor | Size],
+        outputs: Any,
+        updates: Mapping[Any, Any],
+        backend: str,
+        threads: int | None,
+        precision: str,
+        optimize: bool,
+    ) -> None:
+        self._executor_type = backends.find(backend)
+        if precision not in self._executor_type.precisions:
+            offered = ", ".join(self._executor_type.precisions)
+            raise GraphcError(f"the {backend} backend has no precision {precision!r}: it offers {offered}")
+        self._options = (threads, precision, optimize)
+        self._structure = tree.map_leaves(as_tensor, outputs)
+        self._outputs: list[Tensor] = tree.leaves(self._structure)
+        self._updates, ok = effects.collect(self._outputs, updates)
+        self._guarded = ok is not None
+        self._outputs += [] if ok is None else [ok]
+        self._count_calls()
+        nodes = walk.nodes([*self._outputs, *self._updates.values(), *self._updates])
+        self._signature = Signature(inputs, nodes)
+        self.variables = named([node for node in nodes if isinstance(node, Variable)])
+        self._variants: dict[tuple[tuple[str, int], ...], tuple[Step, Executor]] = {}
+        self._bindings: dict[tuple[Any, ...], Run] = {}
+        self._skipped_in_a_row = 0
+        self.step, self.executor = self._variant({})
+
+    def _count_calls(self) -> None:
+        """Random nodes read a counter that belongs to this function alone."""
+        graph = [*self._outputs, *self._updates.values()]
+        if readers := [node for node in walk.nodes(graph) if node.op is CALL_COUNT]:
+            calls = Variable(np.zeros((), np.int64), "random.calls", trainable=False)
+            graph = walk.replace(graph, dict.fromkeys(readers, calls))
+            self._outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
+            self._updates = dict(zip(self._updates, values)) | {calls: calls + 1}
+
+    def _variant(self, literal: dict[str, int]) -> tuple[Step, Executor]:
+        key = tuple(literal.items())
+        if key not in self._variants:
+            count, fired = len(self._signature.tensors), Counter[str]()
+            declared = [*self._signature.tensors, *self._outputs, *self._updates.values()]
+            graph = pipeline.prepare(declared, self._signature.equalities(literal))
+            inputs, graph = graph[:count], pipeline.run_passes(graph[count:], self._options[2], fired)
+            outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
+            updates = {target: value for target, value in zip(self._updates, values) if value is not target}
+            step = Step(inputs, outputs, updates, *self._options, fired)
+            self._variants[key] = step, self._executor_type(step)
+        return self._variants[key]
+
+    def __call__(self, /, *arguments: Any, **by_name: Any) -> Any:
+        inputs = self._signature.inputs
+        values = self._signature.arrange(arguments, by_name) if by_name or len(arguments) != len(inputs) else arguments
+        arrays, shapes = [], []
+        for item, value in zip(inputs, values):
+            if isinstance(item, Size):
+                shapes.append((size_argument(value, repr(item)),))
+                continue
+            if type(value) is not np.ndarray or value.dtype != item.dtype:
+                value = dtypes.convert(value, item.dtype, f"the input {item.name!r} (declared at {item.source})")
+            arrays.append(value)
+            shapes.append(value.shape)
+        key = tuple(shapes)
+        with variable.lock:
+            results = (self._bindings.get(key) or self._bind(key))(arrays)
+            if self._guarded:
+                self._note_skipping(not results.pop())
+        return results[0] if isinstance(self._structure, Tensor) else tree.refill(self._structure, results)
+
+    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> Run:
+        bound = self._signature.bind(shapes)
+        run = self._variant(self._signature.degenerate(bound))[1].bind(bound)
+        if len(self._bindings) >= _MAX_BINDINGS:
+            del self._bindings[next(iter(self._bindings))]
+        self._bindings[shapes] = run
+        return run
+
+    def _note_skipping(self, skipped: bool) -> None:
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
+        if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise DivergedError(
+                f"the gradient has been non-finite (NaN or inf) for {self._skipped_in_a_row} steps in a row, so "
+                "nothing is being learned: check the data for NaN, or lower the learning rate"
+            )
+        if skipped:
+            message = "the gradient is not finite (NaN or inf), so this step's updates were skipped"
+            warnings.warn(message, SkippedStepWarning, stacklevel=3)
+
+    def explain(self) -> str:
+        """Print the Program: its kernels and loops, with the lines that they came from. Also returns the text."""
+        from graphc.program.text import Explanation, describe
+
+        text = describe(self.step)
+        print(text)
+        return Explanation(text)
+
+
+def named(variables: Sequence[Variable]) -> dict[str, Variable]:
+    """Variables by name, in the order of their declaration. Repeated names get a number."""
+    result: dict[str, Variable] = {}
+    seen = Counter[str]()
+    for each in sorted(variables, key=lambda each: each.serial):
+        name = base = each.name or ("param" if each.trainable else "state")
+        while name in result:
+            seen[base] += 1
+            name = f"{base}_{seen[base]}"
+        result[name] = each
+    return result
+
+
+def compile(
+    inputs: Sequence[Tensor | Size],
+    outputs: Any,
+    updates: Mapping[Any, Any] | None = None,
+    backend: str = "numba",
+    threads: int | None = None,
+    precision: str = "float32",
+    optimize: bool = True,
+) -> Function:
+    """Compile a graph to a function from `inputs` to NumPy arrays in the structure of `outputs`.
+
+    `updates` maps variables to their next values: all read the old values, then all commit.
+    `optimize=False` applies nothing but the stable forms.
+    """
+    if not isinstance(inputs, list | tuple):
+        raise GraphcError(f"`inputs` must be a list, but got {inputs!r}")
+    if updates is not None and not isinstance(updates, Mapping):
+        raise GraphcError(f"`updates` must be a dict from variable to next value, but got {updates!r:.60}")
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise GraphcError(f"`threads` must be at least 1, but got {threads!r}")
+    return Function(inputs, outputs, updates or {}, backend, threads, precision, optimize)

@@ -1,0 +1,121 @@
+"""A function's inputs: matching a call's arguments to them, and binding the named sizes."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphc.errors import DTypeError, GraphcError, ShapeError
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim, Size
+from graphc.graph.tensor import Tensor
+from graphc.primitives.leaves import INPUT
+from graphc.primitives.loops import LOOP, Loop
+from graphc.primitives.markers import REQUIRE
+
+
+def _bare_name(dim: Dim) -> str | None:
+    return next((name for name in sizes.names(dim) if dim == sizes.named(name)), None)
+
+
+def _name_of(item: Any) -> str:
+    name = item.name if isinstance(item, Tensor) and item.op is INPUT else None
+    name = _bare_name(item) if isinstance(item, Size) else name
+    if name is None:
+        raise GraphcError(f"a function's inputs must come from gx.input or gx.size, but got {item!r}")
+    return name
+
+
+class Signature:
+    def __init__(self, inputs: Sequence[Tensor | Size], nodes: Sequence[Tensor]) -> None:
+        self.inputs = list(inputs)
+        self.names = [_name_of(item) for item in inputs]
+        self.tensors = [item for item in inputs if isinstance(item, Tensor)]
+        self.checks = [node for node in nodes if node.op is REQUIRE]
+        lengths = [Loop.of(node).length for node in nodes if node.op is LOOP]
+        shapes = {node.shape for node in nodes}
+        self.dims = {dim for shape in [*shapes, lengths] for dim in shape if isinstance(dim, Size)}
+        self._require_complete(nodes)
+
+    def _require_complete(self, nodes: Sequence[Tensor]) -> None:
+        for name in self.names:
+            if self.names.count(name) > 1:
+                raise GraphcError(f"two inputs are named {name!r}")
+        listed = set(self.tensors)
+        given = {_bare_name(dim) for item in self.inputs for dim in _shape_of(item)}
+        for node in [*self.tensors, *nodes]:
+            if node.op is INPUT and node not in listed:
+                raise GraphcError(f"the outputs need {node!r}, which is not among the function's inputs")
+            used: list[Size] = []
+            sizes.map_dims(lambda size, used=used: used.append(size) or size, tuple(node.attrs.values()))  # type: ignore[misc,func-returns-value]
+            for name in sorted(sizes.names(*used) - given):
+                raise ShapeError(
+                    f"no input gives the size {name!r}, which is used at {node.source}: "
+                    f"list gx.size({name!r}) among the function's inputs"
+                )
+
+    def arrange(self, positional: Sequence[Any], by_name: Mapping[str, Any]) -> list[Any]:
+        """One argument for each input, in order."""
+        rest = self.names[len(positional) :]
+        if len(positional) > len(self.names) or set(by_name) != set(rest):
+            got = ", ".join([f"{len(positional)} by position", *by_name])
+            raise GraphcError(f"the function takes ({', '.join(self.names)}), but got {got}")
+        return [*positional, *(by_name[name] for name in rest)]
+
+    def bind(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+        """The value of each named size, given each input's shape. A size input has the shape `(value,)`."""
+        bound: dict[str, int] = {}
+        origins: dict[str, str] = {}
+        for item, name, shape in zip(self.inputs, self.names, shapes):
+            for size, value in zip(map(_bare_name, _shape_of(item)), shape):
+                if size is not None and size not in bound:
+                    bound[size], origins[size] = value, name
+        for item, name, shape in zip(self.inputs, self.names, shapes):
+            declared = _shape_of(item)
+            if tuple(sizes.substitute(dim, bound) for dim in declared) != shape:
+                others = sorted(n for n in sizes.names(*declared) if n in bound and origins[n] != name)
+                reasons = "".join(f"; {n} is {bound[n]} in the input {origins[n]!r}" for n in others)
+                place = f" (declared at {item.source})" if isinstance(item, Tensor) else ""
+                raise ShapeError(f"the input {name!r} needs the shape {declared}, but got {shape}{reasons}{place}")
+        for node in self.checks:
+            _require(node, bound)
+        return bound
+
+    def equalities(self, known: Mapping[str, Dim]) -> dict[str, Dim]:
+        """`known`, and every other name that the checks tie to a literal or to other names."""
+        known = dict(known)
+        for left, right, equal, _ in (node.attrs["check"] for node in self.checks):
+            pair = [sizes.substitute(side, known, smallest=1) for side in (left, right)]
+            for side, other in (pair, pair[::-1]) if equal else ():
+                name = _bare_name(side)
+                if name is not None and name not in sizes.names(other):
+                    known = {key: sizes.substitute(dim, {name: other}) for key, dim in known.items()} | {name: other}
+                    break
+        return known
+
+    def degenerate(self, bound: Mapping[str, int]) -> dict[str, int]:
+        """The names behind any size that is 0. They are compiled as literals, so that empty work drops out."""
+        empty = [dim for dim in self.dims if sizes.evaluate(dim, bound) == 0]
+        names = sizes.names(*empty) | {name for name, value in bound.items() if value == 0}
+        return {name: bound[name] for name in sorted(names)}
+
+
+def _shape_of(item: Tensor | Size) -> sizes.Shape:
+    return item.shape if isinstance(item, Tensor) else (item,)
+
+
+def _require(node: Tensor, bound: Mapping[str, int]) -> None:
+    left, right, equal, problem = node.attrs["check"]
+    excess = sizes.evaluate(left, bound) - sizes.evaluate(right, bound)
+    if excess < 0 or (equal and excess):
+        values = ", ".join(f"{name} = {bound[name]}" for name in sorted(sizes.names(left, right)))
+        raise ShapeError(f"{problem}, with {values} (at {node.source})")
+
+
+def size_argument(value: Any, name: str) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise DTypeError(f"the size {name!r} must be an int, but got {value!r:.60}") from None
+    if size < 0:
+        raise ShapeError(f"the size {name!r} cannot be negative, but got {size}")
+    return size

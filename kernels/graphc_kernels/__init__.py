@@ -1,0 +1,1 @@
+"""Code generators: from the kernels of a Program to native code."""

@@ -1,0 +1,1 @@
+"""Vector code for CPUs, as LLVM IR."""
