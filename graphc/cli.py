@@ -1,0 +1,48 @@
+"""The `graphc` command. Whatever a user can get wrong ends in one line and a non-zero status."""
+
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from graphc.errors import GraphcError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context) -> None:
+    """Write a model as the textbook does, and train it fast."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _say("warning", message)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a model's characters
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return app(arguments, prog_name="graphc", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        _say("error", error.format_message())
+        return error.exit_code
+    except OSError as error:
+        _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+    except MemoryError as error:
+        _say("error", f"out of memory. {error}")
+    except GraphcError as error:
+        _say("error", error)
+    return 1
