@@ -4,7 +4,7 @@ from math import e, inf, nan, pi
 
 from numpy import bool, float32, float64, int32, int64, newaxis
 
-from graphc import ops, random
+from graphc import losses, nn, ops, optim, random
 from graphc.control.check import check_grad
 from graphc.control.gradients import custom_grad, grad, jvp, vjp
 from graphc.control.scan import scan, vmap
@@ -158,3 +158,4 @@ from graphc.ops.statistics import (
 from graphc.random import seed
 from graphc.runtime.effects import with_update
 from graphc.runtime.function import Function, compile
+from graphc.storage import load, save

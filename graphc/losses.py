@@ -1,0 +1,188 @@
+"""Losses and penalties.
+
+Each loss takes the prediction first, and `mask=`, which is false where an element does not count, and
+`reduction=`: "mean" over what counts (0 if nothing does), "sum", or "none" for each element's loss.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import graphc as gx
+from graphc.errors import DTypeError, GraphcError, ShapeError
+from graphc.graph.sizes import Shape
+from graphc.graph.tensor import Tensor
+from graphc.ops import operands
+from graphc.ops.elementwise import checked
+from graphc.ops.indexing import class_labels
+from graphc.optim.params import trainable, untrainable
+from graphc.settings import require_fraction
+
+
+def _counted(mask: Any, shape: Shape) -> Tensor | None:
+    """The mask as booleans. It fits the leading axes, so that a (time, batch) mask covers all features."""
+    if mask is None:
+        return None
+    keep = gx.astype(mask, "bool")
+    problem = f"a mask of shape {keep.shape} does not fit losses of shape {shape}"
+    if keep.ndim > len(shape):
+        raise ShapeError(problem)
+    return operands.stretch(keep.reshape(keep.shape + (1,) * (len(shape) - keep.ndim)), shape, problem)
+
+
+def _reduced(losses: Tensor, keep: Tensor | None, reduction: str, weights: Tensor | None = None) -> Tensor:
+    if reduction not in ("mean", "sum", "none"):
+        raise GraphcError(f"`reduction` must be 'mean', 'sum' or 'none', but got {reduction!r}")
+    losses = _masked(losses, keep, 0)
+    if reduction != "mean":
+        return losses if reduction == "none" else gx.sum(losses)
+    if keep is None and weights is None:
+        return gx.sum(losses) / gx.maximum(losses.size, 1)
+    count = gx.sum(_masked(gx.ones_like(losses) if weights is None else weights, keep, 0))
+    return gx.sum(losses) / gx.where(count == 0, 1, count)
+
+
+def _masked(x: Tensor, keep: Tensor | None, filler: int) -> Tensor:
+    return x if keep is None else gx.where(keep, x, filler)
+
+
+def _paired(name: str, prediction: Any, target: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    prediction, target = operands.same_shape(operands.promote(operands.floating(prediction), target), f"the {name}")
+    return prediction, target, _counted(mask, prediction.shape)
+
+
+def squared(prediction: Any, target: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
+    """(ŷ - y)²."""
+    prediction, target, keep = _paired("squared loss", prediction, target, mask)
+    return _reduced(gx.square(prediction - target), keep, reduction)
+
+
+def absolute(prediction: Any, target: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
+    """|ŷ - y|."""
+    prediction, target, keep = _paired("absolute loss", prediction, target, mask)
+    return _reduced(gx.abs(prediction - target), keep, reduction)
+
+
+def _valid(x: Tensor, ok: Tensor, keep: Tensor | None, text: str) -> Tensor:
+    """`x`. A call in which `ok` fails for an element that counts is an error."""
+    ok = ok if keep is None else ok | ~keep
+    return gx.where(checked(gx.zeros(x.shape, "int64"), ok, 0, GraphcError, text) == 0, x, 0)
+
+
+def _of_margin(
+    name: str, loss: Callable[[Tensor], Tensor], score: Any, label: Any, mask: Any, reduction: str
+) -> Tensor:
+    score, label, keep = _paired(name, score, label, mask)
+    label = _valid(label, gx.abs(label) == 1, keep, f"the {name} needs labels of -1 or 1: for 0 and 1, pass 2 * y - 1")
+    return _reduced(loss(label * score), keep, reduction)
+
+
+def hinge(score: Any, label: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
+    """max(0, 1 - y·ŷ), for labels of -1 or 1."""
+    return _of_margin("hinge loss", lambda margin: gx.relu(1 - margin), score, label, mask, reduction)
+
+
+def logistic(score: Any, label: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
+    """log(1 + exp(-y·ŷ)), for labels of -1 or 1."""
+    return _of_margin("logistic loss", lambda margin: gx.softplus(-margin), score, label, mask, reduction)
+
+
+def exponential(score: Any, label: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
+    """exp(-y·ŷ), for labels of -1 or 1."""
+    return _of_margin("exponential loss", lambda margin: gx.exp(-margin), score, label, mask, reduction)
+
+
+def zero_one(
+    score: Any, label: Any, *, mask: Any = None, ignore_index: int | None = -100, reduction: str = "mean"
+) -> Tensor:
+    """The error rate: a metric, not something to train on.
+
+    Either scores with a last axis of classes and integer labels, or one score for each label of -1 or 1.
+    """
+    score, label = operands.floating(score), gx.asarray(label)
+    if score.ndim == label.ndim:
+        rate = _of_margin("0-1 loss", lambda m: (~(m > 0)).astype(m.dtype), score, label, mask, reduction)
+    else:
+        label, keep = _classes(score, label, mask, ignore_index)
+        wrong = (gx.argmax(score, -1) != label) | gx.isnan(gx.max(score, -1))
+        rate = _reduced(wrong.astype(score.dtype), keep, reduction)
+    why = "the 0-1 loss is a step function, so its gradient is zero and it cannot be trained on"
+    return untrainable(rate, f"{why}: minimize hinge, logistic or cross_entropy, and report zero_one")
+
+
+def binary_cross_entropy(logits: Any, targets: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
+    """-y·log σ(z) - (1 - y)·log(1 - σ(z)), for targets from 0 to 1. It takes logits: leave the sigmoid out."""
+    logits, targets, keep = _paired("binary cross-entropy", logits, targets, mask)
+    text = "binary cross-entropy needs targets from 0 to 1: for labels of -1 and 1, use the logistic loss"
+    targets = _valid(targets, ~((targets < 0) | (targets > 1)), keep, text)
+    losses = _weighted(targets, gx.softplus(-logits)) + _weighted(1 - targets, gx.softplus(logits))
+    return _reduced(losses, keep, reduction)
+
+
+def _weighted(share: Tensor, surprise: Tensor) -> Tensor:
+    """Their product, in which an impossible outcome that is never the target costs nothing."""
+    return gx.where((share == 0) & gx.isinf(surprise), 0, share * surprise)
+
+
+def _classes(scores: Tensor, labels: Tensor, mask: Any, ignore_index: int | None) -> tuple[Tensor, Tensor | None]:
+    """Checked labels, 0 where they do not count; and where they do."""
+    if labels.dtype.kind != "i":
+        raise DTypeError(f"class labels must be integers, but got {labels.dtype} of shape {labels.shape}")
+    problem = f"scores of shape {scores.shape} need labels of shape {scores.shape[:-1]}, but got {labels.shape}"
+    labels = operands.conform(labels, scores.shape[:-1], problem)
+    keep = _counted(mask, labels.shape)
+    if ignore_index is not None:
+        keep = labels != ignore_index if keep is None else keep & (labels != ignore_index)
+    return class_labels(_masked(labels, keep, 0), scores.shape[-1]), keep
+
+
+def _selected(values: Tensor, labels: Tensor) -> Tensor:
+    """Each row's value at its label. Unlike a lookup, this joins the softmax's kernel."""
+    return gx.sum(gx.where(labels[..., None] == gx.arange(values.shape[-1]), values, 0), -1)
+
+
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    *,
+    mask: Any = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    weight: Any = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """-log softmax(logits)[label], with classes on the last axis.
+
+    Labels are integers, or probabilities in the shape of `logits`. `weight` has a factor for each class.
+    """
+    require_fraction(label_smoothing=label_smoothing)
+    logits = operands.floating(logits)
+    labels = gx.asarray(labels, logits.dtype if operands.as_tensor(labels).dtype.kind == "f" else None)
+    if logits.ndim == 0:
+        raise ShapeError("cross_entropy needs logits with a last axis of classes, but got a scalar")
+    log_p, weights = gx.log_softmax(logits), None
+    if weight is not None:
+        weight = gx.asarray(weight, logits.dtype)
+        weight = operands.conform(weight, logits.shape[-1:], f"{weight.shape} weights do not fit {logits.shape} logits")
+        log_p = log_p * weight
+    if labels.dtype.kind == "f" and labels.ndim == logits.ndim:
+        log_p, labels = operands.same_shape([log_p, labels], "cross_entropy with soft labels")
+        keep = _counted(mask, log_p.shape[:-1])
+        shares = labels if keep is None else gx.where(keep[..., None], labels, 0)
+        losses = gx.sum(_weighted(shares, -log_p), -1)
+    else:
+        labels, keep = _classes(logits, labels, mask, ignore_index)
+        losses = -_selected(log_p, labels)
+        weights = None if weight is None else weight[labels]
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses - label_smoothing * gx.mean(log_p, -1)
+    return _reduced(losses, keep, reduction, weights)
+
+
+def l1(params: Any) -> Tensor:
+    """The sum of |θ| over a param, a layer, or a list or dict of them."""
+    return gx.asarray(sum((gx.sum(gx.abs(param)) for param in trainable(params)), 0.0))
+
+
+def l2(params: Any) -> Tensor:
+    """The sum of θ² over a param, a layer, or a list or dict of them."""
+    return gx.asarray(sum((gx.sum(gx.square(param)) for param in trainable(params)), 0.0))

@@ -1,0 +1,130 @@
+"""Recurrent cells. Each is a scan's step: `cell(carry, x) -> (carry, y)`."""
+
+from typing import Any
+
+import numpy as np
+
+import graphc as gx
+from graphc.graph.tensor import Tensor
+from graphc.nn import init
+from graphc.nn.layer import Layer
+from graphc.nn.normalisation import LayerNorm
+from graphc.settings import require_count
+
+Activations = dict[str, Tensor]
+
+
+class Cell(Layer):
+    """The base of the cells. A subclass defines `activations`, and `initial` if it carries more than one state."""
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        require_count(inputs=inputs, hidden=hidden)
+        self.inputs, self.hidden = inputs, hidden
+
+    def initial(self, batch: Any) -> Any:
+        """The carry before the first step."""
+        return gx.zeros((batch, self.hidden))
+
+    def activations(self, carry: Any, x: Tensor) -> tuple[Any, Activations]:
+        """The next carry, and every gate and state by name. "h" is the output."""
+        raise NotImplementedError
+
+    def __call__(self, carry: Any, x: Tensor) -> tuple[Any, Tensor]:
+        carry, named = self.activations(carry, x)
+        return carry, named["h"]
+
+
+class _Dense(Cell):
+    """A block of columns for each gate in the input weights W, the recurrent weights U and the bias b."""
+
+    gates = 1
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__(inputs, hidden)
+        width, bound = self.gates * hidden, hidden**-0.5
+        self.W = gx.param(init.uniform((inputs, width), bound), "W")
+        self.U = gx.param(init.uniform((hidden, width), bound), "U")
+        self.b = gx.param(init.uniform(width, bound), "b")
+
+
+class RNNCell(_Dense):
+    """Elman's cell. The carry is h."""
+
+    def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
+        h = gx.tanh(x @ self.W + carry @ self.U + self.b)
+        return h, {"h": h}
+
+
+class GRUCell(_Dense):
+    """The gated recurrent unit, with the reset gate applied after the product. The carry is h."""
+
+    gates = 3
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__(inputs, hidden)
+        self.b_candidate = gx.param(init.uniform(hidden, hidden**-0.5), "b_candidate")
+
+    def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
+        xr, xz, xn = gx.split(x @ self.W + self.b, 3, axis=-1)
+        hr, hz, hn = gx.split(carry @ self.U, 3, axis=-1)
+        r, z = gx.sigmoid(xr + hr), gx.sigmoid(xz + hz)
+        n = gx.tanh(xn + r * (hn + self.b_candidate))
+        h = (1 - z) * n + z * carry
+        return h, {"h": h, "reset": r, "update": z, "candidate": n}
+
+
+class LSTMCell(_Dense):
+    """Long short-term memory. The carry is (h, c)."""
+
+    gates = 4
+
+    def initial(self, batch: Any) -> tuple[Tensor, Tensor]:
+        return super().initial(batch), super().initial(batch)
+
+    def activations(self, carry: Any, x: Tensor) -> tuple[Any, Activations]:
+        h, c = carry
+        i, f, g, o = gx.split(self._gate_inputs(x @ self.W + h @ self.U + self.b), 4, axis=-1)
+        i, f, g, o = gx.sigmoid(i), gx.sigmoid(f), gx.tanh(g), gx.sigmoid(o)
+        c = f * c + i * g
+        h = o * gx.tanh(self._exposed(c))
+        return (h, c), {"h": h, "c": c, "input": i, "forget": f, "candidate": g, "output": o}
+
+    def _gate_inputs(self, sums: Tensor) -> Tensor:
+        return sums
+
+    def _exposed(self, c: Tensor) -> Tensor:
+        return c
+
+
+class LayerNormLSTMCell(LSTMCell):
+    """An LSTM that normalises its summed pre-activations, and c on its way to h."""
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__(inputs, hidden)
+        self.norm_gates, self.norm_c = LayerNorm(4 * hidden), LayerNorm(hidden)
+
+    def _gate_inputs(self, sums: Tensor) -> Tensor:
+        return self.norm_gates(sums)
+
+    def _exposed(self, c: Tensor) -> Tensor:
+        return self.norm_c(c)
+
+
+class GatedLinearCell(Cell):
+    """A selective linear recurrence, as in Mamba: c = a·c + (1 - a)·v with a = exp(-Δ·A), and h = c·silu(g).
+
+    Δ, v and g depend on the input alone, so every product leaves the loop. The carry is c.
+    """
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__(inputs, hidden)
+        self.W = gx.param(init.uniform((inputs, 3 * hidden), inputs**-0.5), "W")
+        self.b = gx.param(np.zeros(3 * hidden), "b")
+        self.log_rate = gx.param(np.linspace(np.log(0.01), np.log(2), hidden), "log_rate")  # long to short memories
+
+    def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
+        delta, v, g = gx.split(x @ self.W + self.b, 3, axis=-1)
+        a = gx.exp(-gx.softplus(delta) * gx.exp(self.log_rate))
+        c = a * carry + (1 - a) * v
+        gate = g * gx.sigmoid(g)
+        return c, {"h": c * gate, "c": c, "forget": a, "output": gate}

@@ -1,0 +1,12 @@
+"""Optimizers, which turn a loss into updates, and learning-rate schedules."""
+
+from graphc.optim.clipping import global_norm
+from graphc.optim.optimizer import Context, Optimizer
+from graphc.optim.rules import SGD, Adadelta, AdaGrad, Adam, AdaMax, AdamW, AMSGrad, Momentum, Nadam, RMSProp
+from graphc.optim.schedules import cosine_decay, exponential_decay, step_decay, warm_up
+from graphc.optim.updates import Updates
+
+BY_NAME: dict[str, type[Optimizer]] = {
+    each.__name__.lower(): each
+    for each in (SGD, Momentum, AdaGrad, Adadelta, RMSProp, Adam, AdamW, AdaMax, Nadam, AMSGrad)
+}
