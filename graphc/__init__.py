@@ -16,6 +16,7 @@ from graphc.errors import (
     ShapeError,
     SkippedStepWarning,
 )
+from graphc.fitting.loop import fit
 from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable

@@ -7,6 +7,7 @@ import numpy as np
 import graphc as gx
 from graphc.graph.tensor import Tensor
 from graphc.nn import init
+from graphc.nn.activations import silu
 from graphc.nn.layer import Layer
 from graphc.nn.normalisation import LayerNorm
 from graphc.settings import require_count
@@ -126,5 +127,5 @@ class GatedLinearCell(Cell):
         delta, v, g = gx.split(x @ self.W + self.b, 3, axis=-1)
         a = gx.exp(-gx.softplus(delta) * gx.exp(self.log_rate))
         c = a * carry + (1 - a) * v
-        gate = g * gx.sigmoid(g)
+        gate = silu(g)
         return c, {"h": c * gate, "c": c, "forget": a, "output": gate}

@@ -1,0 +1,1 @@
+"""`gx.fit`: a training loop for data that fits in memory."""

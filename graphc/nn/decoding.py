@@ -1,0 +1,53 @@
+"""Finding a decoder's most probable output, inside the graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import graphc as gx
+from graphc.graph import tree
+from graphc.graph.tensor import Tensor
+from graphc.settings import require_count, require_nonnegative
+
+
+def beam_search(
+    step: Callable[[Any, Tensor], tuple[Any, Tensor]],
+    carry: Any,
+    first: Any,
+    *,
+    end: int,
+    length: Any,
+    width: int = 1,
+    length_penalty: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The best tokens (length, batch), padded with `end`, and their log-probability (batch,). Width 1 is greedy.
+
+    `step(carry, tokens) -> (carry, logits)` starts from the tokens `first` (batch,). It sees `width` rows for
+    each of the batch, so what it uses besides its carry needs `gx.repeat(x, width, axis=0)`.
+    The final beams are ranked by log-probability / tokens ** length_penalty.
+    """
+    require_count(width=width)
+    require_nonnegative(length_penalty=length_penalty)
+    first = gx.asarray(first, "int32")
+    if first.ndim != 1:
+        raise gx.ShapeError(f"`first` needs a token for each of the batch, but got the shape {first.shape}")
+    shape = (first.shape[0], width)
+    first_rows = gx.arange(shape[0])[:, None] * width
+
+    def extend(state: Any, _: None) -> tuple[Any, Any]:
+        carry, tokens, scores, ended, counts = state
+        carry, logits = step(carry, tokens)
+        classes = logits.shape[-1]
+        only_end = gx.where(gx.one_hot(end, classes), 0, -gx.inf)
+        totals = scores[:, None] + gx.where(ended[:, None], only_end, gx.log_softmax(logits).astype("float32"))
+        scores, best = gx.top_k(totals.reshape(shape[0], width * classes), width)
+        parents, tokens = (first_rows + best // classes).flatten(), (best % classes).astype("int32").flatten()
+        carry, counts = tree.map_leaves(lambda x: x[parents], (carry, counts + ~ended))
+        return (carry, tokens, scores.flatten(), tokens == end, counts), (parents, tokens)
+
+    carry, tokens = tree.map_leaves(lambda x: gx.repeat(x, width, axis=0), (carry, first))
+    scores = gx.broadcast_to(gx.where(gx.arange(width) == 0, 0, -gx.inf), shape).flatten()  # one beam to begin with
+    start = (carry, tokens, scores, gx.zeros_like(tokens, "bool"), gx.zeros_like(scores))
+    (_, _, scores, _, counts), history = gx.scan(extend, start, length=length)
+    winners = first_rows[:, 0] + gx.argmax((scores / gx.maximum(counts, 1) ** length_penalty).reshape(shape), -1)
+    _, found = gx.scan(lambda rows, then: (then[0][rows], then[1][rows]), winners, history, reverse=True)
+    return found, scores[winners]
