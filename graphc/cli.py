@@ -8,9 +8,13 @@ from typing import Any
 
 import typer
 
+from graphc.bench.command import bench
+from graphc.charlm import commands as charlm_commands
 from graphc.errors import GraphcError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(charlm_commands.app, name="charlm")
+app.command()(bench)
 
 
 @app.callback(invoke_without_command=True)

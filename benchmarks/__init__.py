@@ -1,0 +1,1 @@
+"""graphc beside PyTorch, JAX and ONNX Runtime. Run it with `python -m benchmarks`."""

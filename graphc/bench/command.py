@@ -1,0 +1,58 @@
+"""`graphc bench`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graphc.bench import backends as sides
+from graphc.bench import plot as plotting
+from graphc.bench import table
+from graphc.bench.harness import Settings
+from graphc.bench.process import count_cores
+from graphc.errors import GraphcError
+from graphc.runtime.backend import BUILT_IN
+
+BASELINE = "numba"
+
+Rounds = Annotated[int, typer.Option(min=1, help="How many bursts each engine runs.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Limit every engine to this many cores.")]
+
+
+def _sizes(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise GraphcError(f"--hidden takes positive whole numbers with commas between them, but got {text!r}")
+    return sorted(set(map(int, parts)))
+
+
+def bench(
+    backends: Annotated[list[str] | None, typer.Argument(help="numpy and numba, unless named.")] = None,
+    hidden: Annotated[str, typer.Option(help="The hidden sizes, separated by commas.")] = "32,64,128,256,512",
+    layers: Annotated[int, typer.Option(min=1)] = 2,
+    batch: Annotated[int, typer.Option(min=1)] = 50,
+    length: Annotated[int, typer.Option(min=1)] = 50,
+    precision: Annotated[str, typer.Option(help="For the backends that offer it; the rest use float32.")] = "float32",
+    threads: Threads = None,
+    rounds: Rounds = 5,
+    plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw a chart, such as bench.png.")] = None,
+) -> None:
+    """Time the backends side by side on a character-level LSTM's training step."""
+    sizes, chosen = _sizes(hidden), sides.precisions(backends or BUILT_IN, precision)
+    if plot:
+        plotting.check(plot)
+    measurements = {}
+    for size in sizes:
+        print(f"timing hidden size {size}", file=sys.stderr)
+        shape = sides.Shape(layers, size, batch, length)
+        measurements[size] = sides.measure(shape, chosen, Settings(rounds, threads=threads))
+    names = {backend: sides.label(backend, each) for backend, each in chosen.items()}
+    baseline = names.get(BASELINE) or next(iter(names.values()))
+    title = f"{layers}-layer LSTM, batch {batch}, length {length}, on {table.machine(count_cores(threads))}"
+    print(f"{title}.\n\n{table.markdown(sides.rows(measurements, baseline, batch * length))}\n")
+    for name in names.values():
+        if name != baseline:
+            print(sides.crossover(measurements, name, baseline))
+    if plot:
+        plotting.save(plot, measurements, title)
