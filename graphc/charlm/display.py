@@ -1,0 +1,64 @@
+"""What training shows: a bar in a terminal, and plain lines anywhere."""
+
+import math
+import statistics
+import time
+from collections.abc import Mapping
+from typing import Any
+
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 10.0
+
+
+class Display:
+    """Drawing happens between steps and seldom, so that no thread competes with the step for a core."""
+
+    def __init__(self, quiet: bool) -> None:
+        from rich import console, progress
+
+        self._console = console.Console(quiet=quiet, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._live = self._console.is_interactive and not quiet
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.TextColumn("{task.description}"),
+            progress.TimeRemainingColumn(),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+        )
+        self._recent: list[Mapping[str, Any]] = []
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def begin(self, done: int, total: int, steps_per_epoch: int) -> None:
+        self._total, self._steps_per_epoch = total, steps_per_epoch
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._drawn, self._said = time.monotonic(), -math.inf
+        if self._live:
+            self._bar.start()
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self._recent.append(row)
+        now = time.monotonic()
+        # A small text has many epochs a second, and a line for each would be a flood.
+        milestone = row["step"] == self._total or ("val_loss" in row and now - self._said > _BAR_SECONDS)
+        if not milestone and now - self._drawn < (_BAR_SECONDS if self._live else _LINE_SECONDS):
+            return
+        summary = self._summary()
+        self._bar.update(self._task, completed=row["step"], description=summary, refresh=self._live)
+        if milestone or not self._live:
+            self.say(summary + (f"  validation loss {row['val_loss']:.4f}" if "val_loss" in row else ""))
+            self._said = now
+        self._recent, self._drawn = [], now
+
+    def _summary(self) -> str:
+        step = self._recent[-1]["step"]
+        loss = statistics.fmean(row["train_loss"] for row in self._recent[-50:])
+        speed = 1 / statistics.fmean(1 / row["chars_per_second"] for row in self._recent)
+        epoch = step / self._steps_per_epoch
+        return f"epoch {epoch:.2f}  step {step}/{self._total}  loss {loss:.3f}  {speed:,.0f} chars/s"
+
+    def close(self) -> None:
+        if self._live:
+            self._bar.stop()

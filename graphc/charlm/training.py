@@ -1,0 +1,127 @@
+"""The training loop: truncated backpropagation through time, validation and checkpoints."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphc.charlm import interruption, run, start
+from graphc.charlm.corpus import Corpus
+from graphc.charlm.display import Display
+from graphc.charlm.evaluation import Scorer
+from graphc.charlm.model import Model
+from graphc.charlm.recorder import Recorder
+from graphc.charlm.settings import DEFAULT_ENGINE, Engine, require_at_least
+from graphc.charlm.step import TrainingStep
+from graphc.errors import GraphcError
+
+DEFAULT_EPOCHS = 5
+CHECKPOINT_EVERY = 500
+
+
+def train(
+    files: Sequence[str | Path],
+    out: str | Path,
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    encoding: str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    init_from: str | Path | None = None,
+    checkpoint_every: int = CHECKPOINT_EVERY,
+    engine: Engine = DEFAULT_ENGINE,
+    quiet: bool = False,
+    **settings: Any,
+) -> Model:
+    """Train on the files into the directory `out`, and return the model as of the last step.
+
+    `settings` are fields of `Settings`. Training stops at `epochs` or `steps`, whichever comes first, counted
+    from the start of the run. Ctrl-C saves, and then raises KeyboardInterrupt.
+    """
+    require_at_least(1, epochs=epochs, steps=steps, checkpoint_every=checkpoint_every)
+    directory, paths, limits = Path(out), [Path(file) for file in files], {"epochs": epochs, "steps": steps}
+    _require_free(directory, resume, overwrite)
+    if resume:
+        last = run.Checkpoint.find(directory, "last")
+        begun = start.resuming(last, paths, encoding, settings)
+        limits = limits if epochs or steps else last.facts["limits"]
+    elif init_from is not None:
+        begun = start.inheriting(run.Checkpoint.find(Path(init_from)), paths, encoding, settings)
+    else:
+        begun = start.afresh(paths, encoding, settings)
+    model, corpus = begun.model, begun.corpus
+    with closing(Display(quiet)) as display:
+        _introduce(display, model, corpus)
+        step = TrainingStep(model, corpus, engine)
+        scorer = Scorer(model, corpus.validation, engine) if len(corpus.validation) else None
+        with closing(Recorder(directory, model, step.state, {"source": begun.source, "limits": limits})) as recorder:
+            _require_free(directory, resume, overwrite)  # again, now under the lock: compiling takes a while
+            loop = _Loop(corpus, step, scorer, recorder, display, checkpoint_every)
+            loop.run(recorder.resume() if resume else recorder.begin(), _total_steps(corpus, **limits))
+        if recorder.best_loss < math.inf:
+            display.say(f"best validation loss {recorder.best_loss:.4f}, kept in {directory / run.BEST}")
+    return model
+
+
+def _require_free(directory: Path, resume: bool, overwrite: bool) -> None:
+    if resume and overwrite:
+        raise GraphcError("--resume and --overwrite contradict each other: give one of them")
+    if directory.exists() and not directory.is_dir():
+        raise GraphcError(f"--out must be a directory, but {directory} is a file")
+    if run.exists(directory) and not (resume or overwrite):
+        raise GraphcError(f"{directory} already holds a run: pass --resume, --overwrite or another --out")
+
+
+def _total_steps(corpus: Corpus, epochs: int | None, steps: int | None) -> int:
+    if epochs is None and steps is not None:
+        return steps
+    total = (epochs or DEFAULT_EPOCHS) * corpus.steps_per_epoch
+    return min(total, steps or total)
+
+
+def _introduce(display: Display, model: Model, corpus: Corpus) -> None:
+    settings = model.settings
+    params = sum(each.host.size for each in model.variables.values() if each.trainable)
+    display.say(
+        f"{len(corpus.training):,} characters to train on and {len(corpus.validation):,} to validate on, "
+        f"{len(model.alphabet):,} distinct; {settings.layers} x {settings.hidden} {settings.cell}, {params:,} params"
+    )
+    if corpus.batch < settings.batch:
+        display.say(f"the text is too short for --batch {settings.batch}, so the batch is {corpus.batch}")
+
+
+@dataclass(frozen=True)
+class _Loop:
+    corpus: Corpus
+    step: TrainingStep
+    scorer: Scorer | None
+    recorder: Recorder
+    display: Display
+    checkpoint_every: int
+
+    def run(self, done: int, total: int) -> None:
+        if done >= total:
+            self.display.say(f"the run is already at step {done}: a larger --epochs or --steps continues it")
+        self.display.begin(done, total, self.corpus.steps_per_epoch)
+        with interruption.deferred() as signals:
+            for number in range(done + 1, total + 1):
+                row = self._timed_step(number)
+                milestone = number == total or number % self.corpus.steps_per_epoch == 0
+                if milestone and self.scorer is not None:
+                    row["val_loss"] = self.scorer()
+                stopping = bool(signals)
+                self.recorder.add(row, checkpoint=stopping or milestone or number % self.checkpoint_every == 0)
+                self.display.add(row)
+                if stopping:
+                    self.display.say(f"interrupted and saved at step {number}: --resume continues the run")
+                    raise KeyboardInterrupt
+
+    def _timed_step(self, number: int) -> dict[str, Any]:
+        began = time.perf_counter()
+        loss, norm = self.step(number - 1)
+        speed = self.corpus.batch * self.corpus.length / (time.perf_counter() - began)
+        return {"step": number, "train_loss": loss, "grad_norm": norm, "chars_per_second": speed}
