@@ -57,25 +57,21 @@ class Layers(ABC):
     def conv_block(self, kernel: Array, scale: Array, shift: Array) -> Layer:
         """A padded 3 x 3 convolution, batch norm, ReLU and 2 x 2 max pooling, with channels last."""
 
-    def embedding(self, table: Array) -> Layer:
-        rows = self.param(table)
-        return lambda indices: rows[indices]
+    @abstractmethod
+    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """On (batch, head, time, feature)."""
 
-    def linear(self, weight: Array, bias: Array) -> Layer:
-        w, b = self.param(weight), self.param(bias)
-        return lambda x: x @ w + b
+    @abstractmethod
+    def embedding(self, table: Array) -> Layer: ...
+
+    @abstractmethod
+    def linear(self, weight: Array, bias: Array) -> Layer: ...
 
     def add_product(self, total: Tensor, x: Tensor, w: Tensor) -> Tensor:
         return total + x @ w
 
     def batch_first(self, xs: Tensor) -> Tensor:
         return self.xp.swapaxes(xs, 0, 1)
-
-    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """On (batch, head, time, feature)."""
-        times = self.xp.arange(q.shape[2])
-        scores = q @ k.mT * q.shape[3] ** -0.5
-        return self.softmax(self.xp.where(times[:, None] >= times, scores, -float("inf"))) @ v
 
     def built_in_cell(self, kind: str, weights: dict[str, Any]) -> Cell | None:
         """The engine's own version of a cell in `cells.CELLS`, if it has one."""

@@ -18,7 +18,7 @@ def _by_library(outcome: Outcome) -> dict[str, Result]:
     return {title: outcome.results[name] for title, name in names.items() if name in outcome.results}
 
 
-def _speed(outcome: Outcome, titles: Sequence[str]) -> dict[str, str]:
+def speed_row(outcome: Outcome, titles: Sequence[str]) -> dict[str, str]:
     gflop, results = outcome.model.gflop(), _by_library(outcome)
     row = {"workload": outcome.workload, "GFLOP": table.number(gflop)}
     row |= {f"{t} ms": table.number(1e3 * results[t].seconds) if t in results else table.MISSING for t in titles}
@@ -29,14 +29,17 @@ def _speed(outcome: Outcome, titles: Sequence[str]) -> dict[str, str]:
     return row
 
 
-def _costs(outcome: Outcome) -> dict[str, str]:
-    row, results = {"workload": outcome.workload}, _by_library(outcome)
-    results.pop("ONNX Runtime", None)  # its model is exported before the clock starts
-    for title, result in results.items():
-        row[f"{title} cold s"] = table.seconds(result.cold)
-        if result.warm is not None:
-            row[f"{title} warm s"] = table.seconds(result.warm)
-    return row | {f"{title} MB": table.megabytes(result.memory) for title, result in results.items()}
+def cost_row(outcome: Outcome) -> dict[str, str]:
+    """Each library's least, over its forms. ONNX Runtime has none: its model is exported before the clock starts."""
+    times, sizes = {}, {}
+    for prefix, title in [(OURS, OURS), *((prefix, title) for prefix, title, _ in PEERS if prefix != "onnx")]:
+        if forms := [result for name, result in outcome.results.items() if name.startswith(prefix)]:
+            times[f"{title} cold s"] = table.seconds(min(form.cold for form in forms))
+            if prefix == OURS:
+                times[f"{title} warm s"] = table.seconds(forms[0].warm)
+            peaks = [form.memory for form in forms if form.memory is not None]
+            sizes[f"{title} MB"] = table.megabytes(min(peaks, default=None))
+    return {"workload": outcome.workload, **times, **sizes}
 
 
 def progress(outcome: Outcome) -> str:
@@ -49,9 +52,9 @@ def progress(outcome: Outcome) -> str:
 def document(outcomes: Sequence[Outcome], cores: int) -> str:
     titles = list(dict.fromkeys(title for outcome in outcomes for title in _by_library(outcome)))
     setting = [table.machine(cores), *(f"{t} {metadata.version(package)}" for _, t, package in PEERS if t in titles)]
-    parts = [", ".join(setting) + ".", table.markdown([_speed(outcome, titles) for outcome in outcomes])]
+    parts = [", ".join(setting) + ".", table.markdown([speed_row(outcome, titles) for outcome in outcomes])]
     training = [each.speedup.median for each in outcomes if each.speedup and each.model.trains]
     if len(training) > 1:
         mean = statistics.geometric_mean(training)
         parts.append(f"Geometric mean of the speed-ups on {len(training)} training workloads: {mean:.2f}x.")
-    return "\n\n".join([*parts, table.markdown([_costs(outcome) for outcome in outcomes])])
+    return "\n\n".join([*parts, table.markdown([cost_row(outcome) for outcome in outcomes])])

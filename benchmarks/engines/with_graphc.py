@@ -20,7 +20,7 @@ class GraphcLayers(Layers):
     xp = gx
     sigmoid = staticmethod(gx.sigmoid)
     relu = staticmethod(gx.relu)
-    gelu = staticmethod(lambda x: 0.5 * x * (1 + gx.erf(x * 0.5**0.5)))
+    gelu = staticmethod(gx.nn.gelu)
     softmax = staticmethod(partial(gx.softmax, axis=-1))
 
     def __init__(self, dtype: str) -> None:
@@ -59,7 +59,12 @@ class GraphcLayers(Layers):
         return self._holding(gx.nn.LayerNorm(len(scale)), weight=scale, bias=shift)
 
     def conv_block(self, kernel: Array, scale: Array, shift: Array) -> Layer:
-        raise gx.GraphcError("graphc has no convolution")
+        conv = self._holding(gx.nn.Conv2d(kernel.shape[2], len(scale), 3, padding=1, bias=False), weight=kernel)
+        norm = self._holding(gx.nn.BatchNorm(len(scale)), weight=scale, bias=shift)
+        return lambda x: gx.nn.max_pool2d(gx.relu(norm(conv(x), training=True)), 2)
+
+    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return gx.nn.attention(q, k, v, causal=True)
 
     def built_in_cell(self, kind: str, weights: dict[str, Any]) -> Cell | None:
         if kind not in STOCK_CELLS:
@@ -73,17 +78,21 @@ class GraphcLayers(Layers):
         return Cell(lambda x: x, cell, lambda batch: tree.map_leaves(lambda x: x.astype(w.dtype), cell.initial(batch)))
 
 
-def _compile(model: Model, weights: Any, batch: Batch, **options: Any) -> gx.Function:
+def adam() -> gx.optim.Adam:
+    return gx.optim.Adam(LEARNING_RATE, clip_norm=CLIP_NORM)
+
+
+def compile_step(model: Model, weights: Any, batch: Batch, **options: Any) -> gx.Function:
     inputs = [gx.input(name, shape, array.dtype) for (name, shape), array in zip(model.inputs().items(), batch)]
     output = model.forward(GraphcLayers(model.dtype), weights)(*inputs)
-    updates = gx.optim.Adam(LEARNING_RATE, clip_norm=CLIP_NORM).minimize(output) if model.trains else None
+    updates = adam().minimize(output) if model.trains else None
     return gx.compile(inputs, output, updates, **options)
 
 
 def compiled(workload: str, **options: Any) -> tuple[gx.Function, Batch]:
     """A workload's step and one batch, for profiling: call `step(*batch)`. `options` go to `gx.compile`."""
     weights, batches = WORKLOADS[workload].data()
-    return _compile(WORKLOADS[workload], weights, batches[0], **options), batches[0]
+    return compile_step(WORKLOADS[workload], weights, batches[0], **options), batches[0]
 
 
 def job(model: Model, backend: str) -> Job:
@@ -91,7 +100,7 @@ def job(model: Model, backend: str) -> Job:
     weights, batches = model.data()
 
     def build() -> Callable[[int], Tensor]:
-        step = _compile(model, weights, batches[0], backend=backend)
+        step = compile_step(model, weights, batches[0], backend=backend)
         return lambda index: step(*batches[index % len(batches)])
 
     return Job(build, model.period)

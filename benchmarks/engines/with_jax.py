@@ -46,6 +46,16 @@ class JaxLayers(Layers):
         chosen = jnp.take_along_axis(logits, labels[..., None], axis=-1)[..., 0]
         return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - chosen)
 
+    def embedding(self, table: Array) -> Layer:
+        return lambda indices: table[indices]
+
+    def linear(self, weight: Array, bias: Array) -> Layer:
+        return lambda x: x @ weight + bias
+
+    def causal_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        scores = q @ k.mT * q.shape[3] ** -0.5
+        return jax.nn.softmax(jnp.where(jnp.tri(q.shape[2], dtype=bool), scores, -jnp.inf)) @ v
+
     def layer_norm(self, scale: Array, shift: Array) -> Layer:
         return lambda x: jax.nn.standardize(x, -1, epsilon=NORM_EPSILON) * scale + shift
 

@@ -125,7 +125,6 @@ def job(model: Model, threads: int | None = None, compiled: bool = False) -> Job
     torch.set_flush_denormal(True)  # before the threads start, so that they inherit it
     if threads:
         torch.set_num_threads(threads)
-    torch.set_grad_enabled(model.trains)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["GRAPHC_CACHE_DIR"]  # starts empty, as graphc's does
     weights, arrays = model.data()
     batches = [tensors(batch) for batch in arrays]
@@ -135,8 +134,13 @@ def job(model: Model, threads: int | None = None, compiled: bool = False) -> Job
         forward = model.forward(nn, weights)
         if compiled:
             forward = torch.compile(forward)
+
+        def infer(index: int) -> Tensor:
+            with torch.inference_mode():
+                return forward(*batches[index % len(batches)])
+
         if not model.trains:
-            return lambda index: forward(*batches[index % len(batches)])
+            return infer
         optimizer = torch.optim.Adam(nn.params, LEARNING_RATE, fused=True)
 
         def step(index: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The process that runs one engine. It answers the harness's requests, one at a time."""
 
+import contextlib
 import math
 import os
 import pickle
@@ -33,13 +34,13 @@ class Job:
 class Runner:
     """The requests that a process answers, in the order in which they come."""
 
-    _job: Job
-
     def load(self, factory: str, options: dict[str, Any]) -> int:
-        self._job = pkgutil.resolve_name(factory)(**options)
-        self._calls = 0
+        job: Job = pkgutil.resolve_name(factory)(**options)
+        self._job, self._calls = job, 0
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # forget the peak that importing and making data reached
         self._imports = _memory("VmRSS")
-        return self._job.period
+        return job.period
 
     def start(self) -> tuple[float, list[Array]]:
         """Build, and run a batch of each shape. Returns the seconds that this took, and the outputs."""
