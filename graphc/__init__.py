@@ -5,6 +5,7 @@ from math import e, inf, nan, pi
 from numpy import bool, float32, float64, int32, int64, newaxis
 
 from graphc import losses, nn, ops, optim, random
+from graphc.control.branch import cond, while_loop
 from graphc.control.check import check_grad
 from graphc.control.gradients import custom_grad, grad, jvp, vjp
 from graphc.control.scan import scan, vmap

@@ -76,21 +76,22 @@ def uniform(shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: Any = FLOAT
     dtype = _floating_type(dtype)
     digits, integer = (24, INT32) if dtype == FLOAT32 else (53, INT64)
     whole = cast(_bits(shape) >> (64 - digits), integer) & (2**digits - 1)
-    unit = cast(whole, dtype) * 2.0**-digits
-    plain = isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 1)
-    return unit if plain else unit * (high - operands.as_tensor(low, dtype)) + low
+    unit: Tensor = cast(whole, dtype) * 2.0**-digits
+    if isinstance(low, int | float) and isinstance(high, int | float) and (low, high) == (0, 1):
+        return unit
+    return elementwise.add(unit * (high - operands.as_tensor(low, dtype)), low)
 
 
 def _open_unit(bits: Tensor) -> Tensor:
     """Float64 strictly between 0 and 1, from the low 32 bits."""
-    return (cast(bits & (2**32 - 1), FLOAT64) + 0.5) * 2.0**-32
+    return elementwise.multiply(cast(bits & (2**32 - 1), FLOAT64) + 0.5, 2.0**-32)
 
 
 def normal(shape: Any = (), mean: Any = 0.0, std: Any = 1.0, dtype: Any = FLOAT32) -> Tensor:
     bits = _bits(shape)  # Box and Muller's transform, in float64 so that backends round it alike
     radius = elementwise.sqrt(-2 * elementwise.log(_open_unit(bits >> 32)))
     unit = radius * elementwise.cos(2 * math.pi * _open_unit(bits))
-    return cast(unit, _floating_type(dtype)) * std + mean
+    return elementwise.add(cast(unit, _floating_type(dtype)) * std, mean)
 
 
 def bernoulli(p: Any = 0.5, shape: Any = None) -> Tensor:
@@ -98,7 +99,7 @@ def bernoulli(p: Any = 0.5, shape: Any = None) -> Tensor:
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise GraphcError(f"a probability must lie between 0 and 1, but got {p}")
     p = operands.floating(p)
-    return uniform(p.shape if shape is None else shape) < p
+    return elementwise.less(uniform(p.shape if shape is None else shape), p)
 
 
 def categorical(logits: Any, axis: int = -1) -> Tensor:

@@ -60,10 +60,11 @@ def summed(parts: Sequence[Cotangent]) -> Cotangent:
 def _add_all(values: Sequence[Tensor]) -> Tensor:
     """The sum. The gradients of slices are padded with zeros: those are laid side by side, not added."""
     padded: dict[int, list[Tensor]] = defaultdict(list)
-    plain = []
+    plain: list[Tensor] = []
     for value in values:
         (padded[value.attrs["axis"]] if _is_padded(value) else plain).append(value)
-    return functools.reduce(ADD, plain + [_overlay(group, axis) for axis, group in padded.items()])
+    overlaid = [_overlay(group, axis) if len(group) > 1 else group[0] for axis, group in padded.items()]
+    return functools.reduce(ADD, plain + overlaid)
 
 
 def _is_padded(value: Tensor) -> bool:
@@ -75,8 +76,8 @@ def _is_padded(value: Tensor) -> bool:
 
 def _overlay(values: Sequence[Tensor], axis: int) -> Tensor:
     """The sum of concatenations along one axis, taken piece by piece."""
-    placed = [pair for value in values for pair in zip(value.attrs["starts"], value.inputs)]
-    placed = [(start, start + part.shape[axis], part) for start, part in placed if views.literal_value(part) != 0]
+    parts = [pair for value in values for pair in zip(value.attrs["starts"], value.inputs)]
+    placed = [(start, start + part.shape[axis], part) for start, part in parts if views.literal_value(part) != 0]
     cuts = sorted({0, values[0].shape[axis], *(cut for start, stop, _ in placed for cut in (start, stop))})
     position = {cut: i for i, cut in enumerate(cuts)}
     spans = [range(position[start], position[stop]) for start, stop, _ in placed]
@@ -88,7 +89,7 @@ def _overlay(values: Sequence[Tensor], axis: int) -> Tensor:
             layers[i].append(views.narrow(part, axis, cuts[i] - start, cuts[i + 1] - cuts[i]))
     shape, dtype = values[0].shape, values[0].dtype
     pieces = [
-        _add_all(parts) if parts else views.full(views.with_size(shape, axis, stop - start), 0, dtype)
-        for parts, (start, stop) in zip(layers, itertools.pairwise(cuts))
+        _add_all(layer) if layer else views.full(views.with_size(shape, axis, stop - start), 0, dtype)
+        for layer, (start, stop) in zip(layers, itertools.pairwise(cuts))
     ]
     return views.concat(pieces, axis)

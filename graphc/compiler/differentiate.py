@@ -9,20 +9,18 @@ from graphc.compiler.rewrite import Rule
 from graphc.compiler.schedule import Region, Schedule, schedule
 from graphc.graph import walk
 from graphc.graph.context import deriving
-from graphc.graph.primitive import rebuild
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.loops import (
-    ARGUMENT,
     AT,
     FINAL,
     STACK,
     TOTAL,
     Loop,
+    instantiate,
     level,
     new_argument,
     new_index,
-    new_serial,
     scope_of,
 )
 from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT
@@ -120,8 +118,8 @@ class _Backward:
     def through_node(self, node: Tensor, cotangent: Cotangent) -> None:
         if node.op is CUSTOM:
             self.add(node.inputs[0], cotangent)
-            for x, pulled in zip(_operands(node)[1:], _custom_cotangents(node, cotangent.settled())):
-                self.add(x, Cotangent(pulled))
+            for x, value in zip(_operands(node)[1:], _custom_cotangents(node, cotangent.settled())):
+                self.add(x, Cotangent(value))
             return
         for i, x in enumerate(_operands(node)):
             if x in self.active and (pulled := pull_through(node, i, cotangent)) is not None:
@@ -179,10 +177,6 @@ def _influential_carries(region: Region, results: list[Tensor], active: set[Tens
 
 
 def _custom_cotangents(node: Tensor, cotangent: Tensor) -> list[Tensor]:
-    """The user's backward graph, applied. Its loops get new scopes, so as to lie inside the current ones."""
+    """The user's backward graph, applied."""
     placeholder, pulled = node.inputs[1], node.inputs[len(node.inputs) // 2 + 1 :]
-    inner = walk.nodes(pulled, lambda x: level(x) >= scope_of(placeholder))
-    arguments = [x for x in inner if x.op is ARGUMENT and x is not placeholder]
-    scopes = {scope: new_serial() for scope in sorted(set(map(scope_of, arguments)))}
-    renamed = {x: rebuild(x, scope=scopes[scope_of(x)]) for x in arguments}
-    return walk.replace(pulled, renamed | {placeholder: cotangent}, set(inner).__contains__)
+    return instantiate(pulled, {placeholder: cotangent})

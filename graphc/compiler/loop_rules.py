@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from graphc.compiler.batching import for_all_steps, own_step
-from graphc.compiler.rewrite import rule
+from graphc.compiler.rewrite import Rule, rule
 from graphc.graph import walk
 from graphc.graph.context import deriving
 from graphc.graph.primitive import rebuild
@@ -15,7 +15,7 @@ from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, FINAL, LOOP, STACK, TOTAL, Loop, level
 from graphc.primitives.products import MATMUL
 from graphc.primitives.reductions import SUM
-from graphc.primitives.views import BROADCAST, RESHAPE, RESIZE, TRANSPOSE
+from graphc.primitives.views import BROADCAST, RESHAPE, RESIZE, SLICE, TRANSPOSE
 
 
 @rule(MATMUL, TAKE)
@@ -87,18 +87,24 @@ def total_of_scatters(node: Tensor) -> Tensor | None:
 @rule(TOTAL)
 def total_before_linear(node: Tensor) -> Tensor | None:
     """Linear ops follow the sum over steps. A sum over the batch would tie the rows of a step together."""
-    loop, value = node.inputs
-    worth_splitting = value.op in (ADD, SUBTRACT) and any(map(_leaves_loop, value.inputs))
-    if not (worth_splitting or value.op in (SUM, NEGATIVE) or value.op.kind == "view"):
-        return None
-    if value.op is views.SLICE:
-        return None
-    return rebuild(value, *(TOTAL(loop, x) for x in value.inputs))
+    header, value = node.inputs
+    scope = Loop.of(header).scope
 
+    def is_linear(x: Tensor) -> bool:
+        return level(x) >= scope and (x.op in (ADD, SUBTRACT, NEGATIVE) or (x.op.kind == "view" and x.op is not SLICE))
 
-def _leaves_loop(term: Tensor) -> bool:
-    linear = walk.nodes([term], lambda x: x.op in (ADD, SUBTRACT, NEGATIVE) or x.op.kind == "view")
-    return any(x.op in (MATMUL, SCATTER, SUM) for x in [term, *(x for node in linear for x in node.inputs)])
+    totals: dict[Tensor, Tensor] = {}
+
+    def moved(x: Tensor) -> Tensor:
+        return rebuild(x, *(totals[y] if y in totals else TOTAL(header, y) for y in x.inputs))
+
+    # A sum of terms is split only where that lets one of them leave the loop.
+    for x in walk.nodes([value], is_linear):
+        if any(y in totals or y.op in (MATMUL, SCATTER, SUM) for y in x.inputs):
+            totals[x] = moved(x)
+    if value in totals:
+        return totals[value]
+    return moved(value) if value.op is SUM or (is_linear(value) and value.op not in (ADD, SUBTRACT)) else None
 
 
 def drop_dead_carries(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
@@ -119,7 +125,7 @@ def drop_dead_carries(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     return smaller
 
 
-RULES = (
+RULES: tuple[Rule, ...] = (
     hoist,
     stack_without_loop,
     view_after_stacking,

@@ -80,7 +80,7 @@ def merge_sibling_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     families: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node in filter(_applies_weights, walk.nodes(outputs)):
         families[node.inputs[0]].append(node)
-    merged = {}
+    merged: dict[Tensor, Tensor] = {}
     for rows, siblings in families.items():
         if len(siblings) > 1:
             with deriving(siblings[0].source):

@@ -7,7 +7,7 @@ from graphc.graph import walk
 from graphc.graph.tensor import Tensor
 from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import AT, STACK, level
-from graphc.primitives.markers import MARK, STOP_GRADIENT
+from graphc.primitives.markers import GATE, MARK, STOP_GRADIENT
 
 
 def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -> list[Tensor]:
@@ -52,4 +52,4 @@ def _under_views(node: Tensor) -> Tensor:
 
 
 def _is_cheap(node: Tensor) -> bool:
-    return node.op.kind in ("elementwise", "view") or node.op in (AT, TAKE, MARK, STOP_GRADIENT)
+    return node.op.kind in ("elementwise", "view") or node.op in (AT, TAKE, MARK, GATE, STOP_GRADIENT)

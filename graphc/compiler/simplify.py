@@ -1,11 +1,12 @@
 """Local rewrites that keep every value, dtype, NaN and inf."""
 
+import bisect
 import math
 
 import numpy as np
 
 from graphc.compiler import evaluate
-from graphc.compiler.rewrite import rule
+from graphc.compiler.rewrite import Rule, rule
 from graphc.errors import GraphcError
 from graphc.graph import sizes
 from graphc.graph.primitive import rebuild
@@ -13,9 +14,11 @@ from graphc.graph.tensor import Tensor
 from graphc.ops.operands import common_shape
 from graphc.primitives import elementwise as ew
 from graphc.primitives import leaves, views
-from graphc.primitives.lookups import TAKE
+from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, FINAL, TOTAL, Loop
-from graphc.primitives.markers import CUSTOM, MARK, STOP_GRADIENT
+from graphc.primitives.markers import CUSTOM, GATE, MARK, STOP_GRADIENT
+from graphc.primitives.products import MATMUL
+from graphc.primitives.reductions import COMBINE, identity
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE, literal_value
 
 
@@ -42,6 +45,16 @@ def skip_empty_table(node: Tensor) -> Tensor | None:
         return None
     spread = views.reshape(indices, indices.shape + (1,) * (table.ndim - 1))
     return views.broadcast(ew.cast(spread, node.dtype), node.shape)
+
+
+@rule(CONCAT, MATMUL, SCATTER, *COMBINE)
+def skip_empty_operand(node: Tensor) -> Tensor | None:
+    if all(0 not in x.shape for x in node.inputs):
+        return None
+    if node.op is CONCAT:
+        return views.concat(node.inputs, node.attrs["axis"])
+    combine = COMBINE.get(node.op, node.attrs.get("combine", "add"))
+    return views.full(node.shape, identity(combine, node.dtype), node.dtype)
 
 
 @rule(RESIZE, RESHAPE, BROADCAST)
@@ -141,19 +154,18 @@ def merge_views(node: Tensor) -> Tensor | None:
 @rule(SLICE)
 def slice_one_part(node: Tensor) -> Tensor | None:
     """A slice that lies within one part of a concatenation reads that part."""
-    (whole,), (axis, start, step, size) = (
-        node.inputs,
-        (node.attrs[key] for key in ("axis", "start", "step", "size")),
-    )
+    (whole,) = node.inputs
+    axis, start, step, size = (node.attrs[key] for key in ("axis", "start", "step", "size"))
     if whole.op is not CONCAT or whole.attrs["axis"] != axis or step != 1:
         return None
-    for part, place in zip(whole.inputs, whole.attrs["starts"]):
-        if sizes.is_nonnegative(start - place) and sizes.is_nonnegative(place + part.shape[axis] - start - size):
-            return views.narrow(part, axis, start - place, size)
-    return None
+    starts = whole.attrs["starts"]
+    i = bisect.bisect(starts, False, key=lambda place: not sizes.is_nonnegative(start - place)) - 1
+    part, offset = whole.inputs[i], start - starts[i]
+    within = sizes.is_nonnegative(offset) and sizes.is_nonnegative(part.shape[axis] - offset - size)
+    return views.narrow(part, axis, offset, size) if within else None
 
 
-@rule(MARK, STOP_GRADIENT, CUSTOM)
+@rule(MARK, STOP_GRADIENT, GATE, CUSTOM)
 def drop_marker(node: Tensor) -> Tensor:
     return node.inputs[0]
 
@@ -164,8 +176,15 @@ def expand_composite(node: Tensor) -> Tensor | None:
 
 
 # Backends rely on these, so they apply even with optimize=False.
-REQUIRED = (drop_empty, skip_empty_loop, skip_empty_table, drop_idle_view, fold_size)
-RULES = (
+REQUIRED: tuple[Rule, ...] = (
+    drop_empty,
+    skip_empty_loop,
+    skip_empty_table,
+    skip_empty_operand,
+    drop_idle_view,
+    fold_size,
+)
+RULES: tuple[Rule, ...] = (
     fold_constants,
     compute_before_broadcast,
     drop_neutral_operand,

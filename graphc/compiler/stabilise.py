@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import graphc as gx
-from graphc.compiler.rewrite import rule
+from graphc.compiler.rewrite import Rule, rule
 from graphc.graph.primitive import Primitive, rebuild
 from graphc.graph.tensor import Tensor
 from graphc.primitives import elementwise as ew
@@ -90,6 +90,9 @@ def log_of_sum_of_exp(node: Tensor) -> Tensor | None:
 
 @rule(ew.SUBTRACT)
 def exp_minus_one(node: Tensor) -> Tensor | None:
+    """exp(x) - 1 and 1 - exp(x)."""
+    if (x := _argument(_taken_from_one(node), ew.EXP)) is not None:
+        return 0 - gx.expm1(x)  # a negation would give -0.0 at 0
     x = _argument(node.inputs[0], ew.EXP)
     return gx.expm1(x) if x is not None and literal_value(node.inputs[1]) == 1 else None
 
@@ -118,7 +121,7 @@ def spelled_out_softmax(node: Tensor) -> Tensor | None:
     return gx.softmax(top.inputs[0], total.attrs["axes"])
 
 
-RULES = (
+RULES: tuple[Rule, ...] = (
     log_of_sigmoid,
     log_of_softmax,
     log_of_one_plus,

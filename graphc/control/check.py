@@ -7,15 +7,19 @@ import numpy as np
 
 from graphc.control.gradients import vjp
 from graphc.errors import GraphcError
-from graphc.graph import sizes, tree, walk
+from graphc.graph import tree, walk
 from graphc.graph.dtypes import FLOAT32, FLOAT64
 from graphc.graph.primitive import rebuild
+from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
+from graphc.ops.creation import zeros_like
 from graphc.ops.operands import as_tensor
 from graphc.primitives import leaves
 from graphc.primitives.markers import ATTACH
+from graphc.runtime import look
 from graphc.runtime.function import compile
+from graphc.runtime.signature import name_of
 
 
 def in_float64(outputs: Sequence[Tensor], nudges: Mapping[Tensor, Tensor] | None = None) -> list[Tensor]:
@@ -55,23 +59,26 @@ def check_grad(
     random directions, and no variable changes. Returns the largest relative error.
     """
     results, sources = [as_tensor(y) for y in tree.leaves(outputs)], tree.leaves(wrt)
-    values = {key if isinstance(key, str) else getattr(key, "name", str(key)): v for key, v in (feed or {}).items()}
     weights = [leaves.INPUT(name=f"#weight{i}", shape=y.shape, dtype=FLOAT64) for i, y in enumerate(results)]
-    nudges = [leaves.INPUT(name=f"#nudge{i}", shape=x.shape, dtype=FLOAT64) for i, x in enumerate(sources)]
-    graph = in_float64([*results, *vjp(results, sources, weights)], dict(zip(sources, nudges)))
+    gradients = vjp(results, sources, weights)
+    nudges = {x: leaves.INPUT(name=f"#nudge{i}", shape=x.shape, dtype=FLOAT64) for i, x in enumerate(sources)}
+    given = look.resolve([*results, *sources], feed or {})
+    graph = in_float64([*results, *gradients, *(x for x in given if isinstance(x, Tensor))], nudges)
     score = sum((y * weight).sum() for y, weight in zip(graph, weights))
-    inputs = [node for node in walk.nodes([*graph, *weights, *nudges]) if node.op is leaves.INPUT]
-    bound = _sizes(inputs, values)
-    listed = [*inputs, *(sizes.named(name) for name in values if all(x.name != name for x in inputs))]
-    function = compile(listed, (score, graph[len(results) :]), backend=backend, optimize=backend != "numpy")
+    inputs: list[Tensor | Size] = [x for x in walk.nodes([*graph, *weights, *nudges.values()]) if x.op is leaves.INPUT]
+    inputs += [size for size in given if isinstance(size, Size)]
+    gradients = graph[len(results) : len(results) + len(sources)]
+    function = compile(inputs, (score, gradients), backend=backend, optimize=backend != "numpy")
 
     rng = np.random.default_rng(0)
-    shapes = {str(x.name): [sizes.evaluate(dim, bound) for dim in x.shape] for x in [*weights, *nudges]}
-    values |= {name: rng.normal(size=shape) * name.startswith("#weight") for name, shape in shapes.items()}
+    extra = [*weights, *nudges.values()]
+    values = {name_of(item): value for item, value in given.items()}
+    for x, zeros in zip(extra, look.values_of([zeros_like(x) for x in extra], given)):
+        values[name_of(x)] = rng.normal(size=zeros.shape) if x in set(weights) else zeros
     worst = 0.0
-    for source, nudge, gradient in zip(sources, nudges, function(**values)[1]):
+    for source, gradient in zip(sources, function(**values)[1]):
         for direction in rng.normal(size=(3, *gradient.shape)):
-            up, down = (function(**values | {str(nudge.name): sign * eps * direction})[0] for sign in (1, -1))
+            up, down = (function(**values | {name_of(nudges[source]): h * direction})[0] for h in (eps, -eps))
             numeric, derived = float(up - down) / (2 * eps), float((gradient * direction).sum())
             scale = max(abs(numeric), abs(derived))
             if not abs(numeric - derived) <= atol * max(1, abs(up)) + rtol * scale:
@@ -81,13 +88,3 @@ def check_grad(
                 )
             worst = max(worst, abs(numeric - derived) / max(scale, atol / rtol))
     return worst
-
-
-def _sizes(inputs: Sequence[Tensor], values: Mapping[str, Any]) -> dict[str, int]:
-    bound = {name: value for name, value in values.items() if isinstance(value, int)}
-    for x in inputs:
-        if x.name in values:
-            bound |= {str(dim): size for dim, size in zip(x.shape, np.shape(values[x.name]))}
-        elif not str(x.name).startswith("#"):
-            raise GraphcError(f"check_grad needs a value for {x!r} in `feed`")
-    return bound

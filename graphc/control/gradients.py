@@ -6,7 +6,7 @@ from typing import Any
 
 from graphc.errors import DTypeError, GraphcError, ShapeError
 from graphc.graph import context, tree, walk
-from graphc.graph.tensor import Tensor
+from graphc.graph.tensor import Tensor, next_serial
 from graphc.ops import operands
 from graphc.ops.operands import as_tensor
 from graphc.primitives import views
@@ -68,24 +68,26 @@ def custom_grad(function: Callable[..., tuple[Any, Callable[[Any], Any]]]) -> Ca
     @functools.wraps(function)
     def with_gradient(*arguments: Any, **options: Any) -> Any:
         inputs = [as_tensor(x) for x in tree.leaves(arguments)]
+        start = next_serial()
         stopped = [STOP_GRADIENT(x) for x in inputs]
         pair = function(*tree.refill(arguments, stopped), **options)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise GraphcError("a function under custom_grad must return (result, backward)")
         result = tree.map_leaves(as_tensor, pair[0])
+        outputs = tree.leaves(result)
+        # The backward graph reads the real inputs, so that it can be differentiated again. Each is a node of
+        # its own, so that a gradient taken there sees only that argument.
+        real = {stop: views.RESHAPE(x, shape=x.shape) for stop, x in zip(stopped, inputs)}
 
-        def attach(output: Tensor) -> Tensor:
+        def attach(position: int, output: Tensor) -> Tensor:
             placeholder = new_argument(new_serial(), output.shape, output.dtype)
+            seeds = [placeholder if i == position else views.full(y.shape, 0, y.dtype) for i, y in enumerate(outputs)]
             with context.tracing(placeholder):
-                seeds = tree.map_leaves(
-                    lambda y: placeholder if y is output else views.full(y.shape, 0, y.dtype), result
-                )
-                pulled = _argument_cotangents(pair[1](seeds), arguments, inputs)
-            # The backward graph reads the real inputs, so that it can be differentiated again.
-            pulled = walk.replace(pulled, dict(zip(stopped, inputs)))
+                pulled = _argument_cotangents(pair[1](tree.refill(result, seeds)), arguments, inputs)
+            pulled = walk.replace(pulled, real, lambda node: node.serial > start)
             return CUSTOM(output, placeholder, *inputs, *pulled)
 
-        return tree.map_leaves(lambda y: attach(y) if y.dtype.kind == "f" else y, result)
+        return tree.refill(result, (attach(i, y) if y.dtype.kind == "f" else y for i, y in enumerate(outputs)))
 
     return with_gradient
 

@@ -39,6 +39,9 @@ class Primitive:
     def __repr__(self) -> str:
         return self.name
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Primitive:
+        return self  # primitives are told apart by identity
+
     def __call__(self, *inputs: Tensor, **attrs: Any) -> Tensor:
         shape, dtype = self.infer(*inputs, **attrs)
         free = _NO_ARGUMENTS

@@ -268,6 +268,13 @@ def typical(dim: Dim) -> int:
     return dim if isinstance(dim, int) else evaluate(dim, dict.fromkeys(names(dim), 48))
 
 
+def dims_in(value: Any) -> list[Size]:
+    """The named sizes in a value or in nested tuples."""
+    if isinstance(value, tuple):
+        return [size for item in value for size in dims_in(item)]
+    return [value] if isinstance(value, Size) else []
+
+
 def map_dims(function: Callable[[Size], Dim], value: Any) -> Any:
     """Apply `function` to each named size in a value or in nested tuples."""
     if isinstance(value, Size):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -9,14 +10,16 @@ import graphc as gx  # the operators call the public ops, which are built on thi
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import sizes
 from graphc.graph.context import Source
-from graphc.graph.dtypes import DType
+from graphc.graph.dtypes import Array, DType
 from graphc.graph.sizes import Dim, Shape
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
     from graphc.graph.primitive import Primitive
     from graphc.ops.indexing import Updater
+
+next_serial = itertools.count().__next__
 
 
 def _method(name: str) -> Callable[..., Tensor]:
@@ -36,9 +39,10 @@ class Tensor:
     """An immutable symbolic value: a primitive applied to other tensors.
 
     `free` holds the loop arguments that it depends on. It is empty outside every scan.
+    `serial` rises in the order in which tensors are made.
     """
 
-    __slots__ = ("attrs", "dtype", "free", "inputs", "op", "shape", "source")
+    __slots__ = ("attrs", "dtype", "free", "inputs", "op", "serial", "shape", "source")
     __array_ufunc__ = None  # makes NumPy's operators defer to ours
 
     def __init__(
@@ -58,6 +62,7 @@ class Tensor:
         self.dtype = dtype
         self.free = free
         self.source = source
+        self.serial = next_serial()
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""
@@ -87,6 +92,10 @@ class Tensor:
     def at(self) -> Updater:
         """`x.at[i].set(v)` and `x.at[i].add(v)` give a changed copy."""
         return gx.ops.indexing.Updater(self)
+
+    def eval(self, feed: Mapping[Any, Any] | None = None, /, **by_name: Any) -> Array:
+        """The value, for a quick look. Inputs and sizes come in `feed` or by name. No variable changes."""
+        return gx.runtime.look.values_of([self], {**(feed or {}), **by_name})[0]
 
     def reshape(self, *shape: Any) -> Tensor:
         return gx.reshape(self, shape[0] if len(shape) == 1 else shape)

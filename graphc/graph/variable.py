@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -23,8 +22,6 @@ lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-_declared = itertools.count()
-
 VARIABLE = Primitive("variable", "leaf", lambda shape, dtype: (shape, dtype))
 
 
@@ -43,17 +40,19 @@ class Variable(Tensor):
     that changes a copy on a device sets `fetch`, which writes that copy into the array that it is given.
     """
 
-    __slots__ = ("__weakref__", "fetch", "host", "serial", "trainable", "version")
+    __slots__ = ("__weakref__", "fetch", "host", "trainable", "version")
 
     def __init__(self, array: Array, name: str | None, trainable: bool) -> None:
         source = context.user_line()
         super().__init__(VARIABLE, (), {"name": name}, array.shape, array.dtype, frozenset(), source)
         self.trainable = trainable
-        self.serial = next(_declared)
         self.host = aligned_empty(array.shape, array.dtype)
         self.host[...] = array
         self.version = 0
         self.fetch: Callable[[Array], None] | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
+        return Variable(self.value, self.name, self.trainable)
 
     def current(self) -> Array:
         """`host`, brought up to date. The caller holds the lock."""

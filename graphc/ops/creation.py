@@ -100,7 +100,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     if not isinstance(step, int | float | np.number) or step == 0:
         raise GraphcError(f"arange needs a fixed step other than zero, but got {step!r}")
     if any(isinstance(value, float | np.floating) for value in (start, stop, step)):
-        return asarray(np.arange(start, stop, step), dtype)
+        return asarray(np.arange(start, stop, float(step)), dtype)
     start, stop, step = as_dim(start), as_dim(stop), int(step)
     span = stop - start if step > 0 else start - stop
     values = leaves.IOTA(size=sizes.clamp((span + abs(step) - 1) // abs(step)))

@@ -15,24 +15,31 @@ from graphc.primitives import views
 from graphc.primitives.elementwise import Failure, cast
 from graphc.primitives.markers import STOP_GRADIENT
 
+Unary = Callable[[Any], Tensor]
+Binary = Callable[[Any, Any], Tensor]
+
 
 def _apply(primitive: Primitive, least: DType, *values: Any) -> Tensor:
     return primitive(*broadcast_together(promote(*values, least=least), primitive.name))
 
 
-def _unary(primitive: Primitive, least: DType = FLOAT32) -> Callable[[Any], Tensor]:
+def _unary(primitive: Primitive, least: DType = FLOAT32) -> Unary:
     return lambda x: _apply(primitive, least, x)
 
 
-def _binary(primitive: Primitive, least: DType = INT32) -> Callable[[Any, Any], Tensor]:
+def _binary(primitive: Primitive, least: DType = INT32) -> Binary:
     return lambda x1, x2: _apply(primitive, least, x1, x2)
 
 
-def _rounding(primitive: Primitive) -> Callable[[Any], Tensor]:
-    return lambda x: primitive(tensor) if (tensor := as_tensor(x)).dtype.kind == "f" else tensor
+def _rounding(primitive: Primitive) -> Unary:
+    def op(x: Any) -> Tensor:
+        tensor = as_tensor(x)
+        return primitive(tensor) if tensor.dtype.kind == "f" else tensor
+
+    return op
 
 
-def _bitwise(primitive: Primitive, least: DType = BOOL) -> Callable[[Any, Any], Tensor]:
+def _bitwise(primitive: Primitive, least: DType = BOOL) -> Binary:
     def op(x1: Any, x2: Any) -> Tensor:
         result = _apply(primitive, least, x1, x2)
         if result.dtype.kind == "f":
@@ -42,11 +49,11 @@ def _bitwise(primitive: Primitive, least: DType = BOOL) -> Callable[[Any, Any], 
     return op
 
 
-def _logical(primitive: Primitive) -> Callable[[Any, Any], Tensor]:
+def _logical(primitive: Primitive) -> Binary:
     return lambda x1, x2: _apply(primitive, BOOL, astype(x1, BOOL), astype(x2, BOOL))
 
 
-def _extreme(primitive: Primitive) -> Callable[[Any, Any], Tensor]:
+def _extreme(primitive: Primitive) -> Binary:
     def op(x1: Any, x2: Any) -> Tensor:
         a, b = promote(x1, x2)
         return cast(_apply(primitive, INT32, a, b), a.dtype)
@@ -54,55 +61,55 @@ def _extreme(primitive: Primitive) -> Callable[[Any, Any], Tensor]:
     return op
 
 
-add = _binary(primitives.ADD)
-subtract = _binary(primitives.SUBTRACT)
-divide = _binary(primitives.DIVIDE, FLOAT32)
-floor_divide = _binary(primitives.FLOOR_DIVIDE)
-remainder = _binary(primitives.REMAINDER)
-atan2 = _binary(primitives.ATAN2, FLOAT32)
-copysign = _binary(primitives.COPYSIGN, FLOAT32)
-maximum = _extreme(primitives.MAXIMUM)
-minimum = _extreme(primitives.MINIMUM)
-less = _binary(primitives.LESS)
-less_equal = _binary(primitives.LESS_EQUAL)
-equal = _binary(primitives.EQUAL)
-not_equal = _binary(primitives.NOT_EQUAL)
+add: Binary = _binary(primitives.ADD)
+subtract: Binary = _binary(primitives.SUBTRACT)
+divide: Binary = _binary(primitives.DIVIDE, FLOAT32)
+floor_divide: Binary = _binary(primitives.FLOOR_DIVIDE)
+remainder: Binary = _binary(primitives.REMAINDER)
+atan2: Binary = _binary(primitives.ATAN2, FLOAT32)
+copysign: Binary = _binary(primitives.COPYSIGN, FLOAT32)
+maximum: Binary = _extreme(primitives.MAXIMUM)
+minimum: Binary = _extreme(primitives.MINIMUM)
+less: Binary = _binary(primitives.LESS)
+less_equal: Binary = _binary(primitives.LESS_EQUAL)
+equal: Binary = _binary(primitives.EQUAL)
+not_equal: Binary = _binary(primitives.NOT_EQUAL)
 
-bitwise_and = _bitwise(primitives.AND)
-bitwise_or = _bitwise(primitives.OR)
-bitwise_xor = _bitwise(primitives.XOR)
-bitwise_left_shift = _bitwise(primitives.SHIFT_LEFT, INT32)
-bitwise_right_shift = _bitwise(primitives.SHIFT_RIGHT, INT32)
-logical_and = _logical(primitives.AND)
-logical_or = _logical(primitives.OR)
-logical_xor = _logical(primitives.XOR)
+bitwise_and: Binary = _bitwise(primitives.AND)
+bitwise_or: Binary = _bitwise(primitives.OR)
+bitwise_xor: Binary = _bitwise(primitives.XOR)
+bitwise_left_shift: Binary = _bitwise(primitives.SHIFT_LEFT, INT32)
+bitwise_right_shift: Binary = _bitwise(primitives.SHIFT_RIGHT, INT32)
+logical_and: Binary = _logical(primitives.AND)
+logical_or: Binary = _logical(primitives.OR)
+logical_xor: Binary = _logical(primitives.XOR)
 
-negative = _unary(primitives.NEGATIVE, INT32)
-abs = _unary(primitives.ABS, INT32)
-relu = _unary(primitives.RELU, INT32)
-sqrt = _unary(primitives.SQRT)
-exp = _unary(primitives.EXP)
-expm1 = _unary(primitives.EXPM1)
-log = _unary(primitives.LOG)
-log1p = _unary(primitives.LOG1P)
-tanh = _unary(primitives.TANH)
-sigmoid = _unary(primitives.SIGMOID)
-erf = _unary(primitives.ERF)
-sin = _unary(primitives.SIN)
-cos = _unary(primitives.COS)
-tan = _unary(primitives.TAN)
-asin = _unary(primitives.ASIN)
-acos = _unary(primitives.ACOS)
-atan = _unary(primitives.ATAN)
-sinh = _unary(primitives.SINH)
-cosh = _unary(primitives.COSH)
-asinh = _unary(primitives.ASINH)
-acosh = _unary(primitives.ACOSH)
-atanh = _unary(primitives.ATANH)
-floor = _rounding(primitives.FLOOR)
-ceil = _rounding(primitives.CEIL)
-trunc = _rounding(primitives.TRUNC)
-round = _rounding(primitives.ROUND)
+negative: Unary = _unary(primitives.NEGATIVE, INT32)
+abs: Unary = _unary(primitives.ABS, INT32)
+relu: Unary = _unary(primitives.RELU, INT32)
+sqrt: Unary = _unary(primitives.SQRT)
+exp: Unary = _unary(primitives.EXP)
+expm1: Unary = _unary(primitives.EXPM1)
+log: Unary = _unary(primitives.LOG)
+log1p: Unary = _unary(primitives.LOG1P)
+tanh: Unary = _unary(primitives.TANH)
+sigmoid: Unary = _unary(primitives.SIGMOID)
+erf: Unary = _unary(primitives.ERF)
+sin: Unary = _unary(primitives.SIN)
+cos: Unary = _unary(primitives.COS)
+tan: Unary = _unary(primitives.TAN)
+asin: Unary = _unary(primitives.ASIN)
+acos: Unary = _unary(primitives.ACOS)
+atan: Unary = _unary(primitives.ATAN)
+sinh: Unary = _unary(primitives.SINH)
+cosh: Unary = _unary(primitives.COSH)
+asinh: Unary = _unary(primitives.ASINH)
+acosh: Unary = _unary(primitives.ACOSH)
+atanh: Unary = _unary(primitives.ATANH)
+floor: Unary = _rounding(primitives.FLOOR)
+ceil: Unary = _rounding(primitives.CEIL)
+trunc: Unary = _rounding(primitives.TRUNC)
+round: Unary = _rounding(primitives.ROUND)
 
 
 def astype(x: Any, dtype: Any) -> Tensor:
@@ -243,7 +250,8 @@ def hypot(x1: Any, x2: Any) -> Tensor:
     a, b = promote(x1, x2, least=FLOAT32)
     largest = stop_gradient(maximum(abs(a), abs(b)))
     scale = where(isfinite(largest), largest, 1)
-    return where(largest == 0, 0, scale * sqrt(square(a / scale) + square(b / scale)))
+    length = where(largest == 0, 0, scale * sqrt(square(a / scale) + square(b / scale)))
+    return where(isinf(a) | isinf(b), math.inf, length)  # even beside a NaN
 
 
 def softplus(x: Any) -> Tensor:

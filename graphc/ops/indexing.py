@@ -7,7 +7,7 @@ import numpy as np
 
 from graphc.errors import OutOfRangeError, ShapeError
 from graphc.graph import dtypes, sizes
-from graphc.graph.dtypes import FLOAT32, INT64
+from graphc.graph.dtypes import FLOAT32, INT32, INT64
 from graphc.graph.sizes import Dim, Size
 from graphc.graph.tensor import Tensor
 from graphc.ops import operands
@@ -70,10 +70,8 @@ def _picked(x: Tensor, axis: int, key: Any) -> Tensor:
     """One element of an axis, which stays with size 1."""
     i, size = as_dim(key), x.shape[axis]
     problem = _OUT_OF_RANGE.format(value=i, limit=size)
-    if isinstance(i, int) and isinstance(size, int) and not -size <= i < size:
-        raise OutOfRangeError(problem)
-    x = operands.require(x, size, i + 1, problem, equal=False)
-    x = operands.require(x, size, -i, problem, equal=False)
+    for needed in (i + 1, -i):
+        x = operands.require(x, size, needed, problem, equal=False, error=OutOfRangeError)
     return views.narrow(x, axis, _from_start(i, size), 1)
 
 
@@ -178,7 +176,8 @@ class Updater:
     def add(self, values: Any) -> Tensor:
         """Repeated indices add up."""
         table, rows, values = self._rows(values)
-        return views.reshape(table + scatter_add(values, rows, table.shape[0]), self.x.shape)
+        (values,) = operands.promote(values, least=INT32)
+        return views.reshape(cast(table + scatter_add(values, rows, table.shape[0]), table.dtype), self.x.shape)
 
     def set(self, values: Any) -> Tensor:
         """Of repeated indices, the last one wins."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import DTypeError, ShapeError
+from graphc.errors import DTypeError, GraphcError, ShapeError
 from graphc.graph import dtypes, sizes
 from graphc.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from graphc.graph.sizes import Dim, Shape, Size
@@ -114,14 +114,16 @@ def as_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     return found
 
 
-def require(x: Tensor, left: Dim, right: Dim, problem: str, equal: bool = True) -> Tensor:
+def require(
+    x: Tensor, left: Dim, right: Dim, problem: str, equal: bool = True, error: type[GraphcError] = ShapeError
+) -> Tensor:
     """`x`, provided that `left == right` (or `>=`): checked now if possible, and otherwise at each call."""
     excess = left - right
     if excess == 0 or (not equal and sizes.is_nonnegative(excess)):
         return x
     if sizes.is_nonnegative(-excess - 1) or (equal and sizes.is_nonnegative(excess - 1)):
-        raise ShapeError(problem)
-    return REQUIRE(x, check=SizeCheck(left, right, equal, problem))
+        raise error(problem)
+    return REQUIRE(x, check=SizeCheck(left, right, equal, problem, error))
 
 
 def conform(x: Tensor, shape: Shape, problem: str) -> Tensor:

@@ -13,11 +13,12 @@ Each loop has a scope number, and an inner loop's is always higher than those of
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from graphc.graph import walk
 from graphc.graph.dtypes import BOOL, INT64, DType
-from graphc.graph.primitive import Primitive
+from graphc.graph.primitive import Primitive, rebuild
 from graphc.graph.sizes import Dim, Shape
 from graphc.graph.tensor import Tensor
 from graphc.primitives.lookups import scatter_add
@@ -58,6 +59,22 @@ def scope_of(argument: Tensor) -> int:
 def level(node: Tensor) -> int:
     """The scope of the innermost loop that `node` must be computed in; 0 if there is none."""
     return max(map(scope_of, node.free)) if node.free else 0
+
+
+def instantiate(values: Sequence[Tensor], arguments: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """A copy of the body behind `values`, with `arguments` put in for all those of its scope.
+
+    The loops inside it get new scopes, so as to lie inside those that the replacements depend on.
+    """
+    scope = min(map(scope_of, arguments))
+
+    def in_body(node: Tensor) -> bool:
+        return node.op is LOOP or level(node) >= scope
+
+    inner = [x for x in walk.nodes(values, in_body) if x.op is ARGUMENT and x not in arguments]
+    scopes = {old: new_serial() for old in sorted(set(map(scope_of, inner)))}
+    renamed = {x: rebuild(x, scope=scopes[scope_of(x)]) for x in inner}
+    return walk.replace(values, {**renamed, **arguments}, in_body)
 
 
 class Loop(NamedTuple):
@@ -107,7 +124,7 @@ LOOP = Primitive("loop", "other", lambda *_, reverse: ((), BOOL), binds=lambda s
 STACK = Primitive("stack", "loop", _stacked, binds=_own_scope)
 TOTAL = Primitive("total", "loop", _like_value, binds=_own_scope)
 FINAL = Primitive("final", "loop", _like_value, binds=_own_scope)
-AT = Primitive(
+AT: Primitive = Primitive(
     "at",
     "other",
     lambda sequence, step: (sequence.shape[1:], sequence.dtype),

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import graphc as gx
+from graphc.errors import GraphcError
 from graphc.graph.dtypes import BOOL
 from graphc.graph.primitive import Primitive, like_first, rebuild
 from graphc.graph.sizes import Dim
@@ -24,6 +26,7 @@ class SizeCheck(NamedTuple):
     right: Dim
     equal: bool
     problem: str
+    error: type[GraphcError]
 
 
 # require(x, check=...) is x, and has each call make the check.
@@ -36,6 +39,9 @@ ATTACH = Primitive("attach", "other", like_first)
 GUARD = Primitive("guard", "other", like_first)
 
 STOP_GRADIENT = Primitive("stop_gradient", "other", like_first, None, lambda *_: None, rebuild, _first)
+
+# gate(x, open) is x. Its gradient passes only if the scalar `open` holds, whatever NaN it carries.
+GATE = Primitive("gate", "other", like_first, None, lambda g, node, _: gx.where(node.inputs[1], g, 0), None, _first)
 
 # Keeps a tensor that a gradient is taken with respect to from being merged or rewritten away.
 MARK = Primitive("mark", "other", like_first, None, _pass_to_first, None, _first)

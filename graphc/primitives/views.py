@@ -56,7 +56,7 @@ def _slice_gradient(g: Tensor, node: Tensor, _: int) -> Tensor:
     return pad(g, axis, start, node.inputs[0].shape[axis])
 
 
-def _concat_infer(*parts: Tensor, axis: int) -> tuple[Shape, DType]:
+def _concat_infer(*parts: Tensor, axis: int, starts: Shape) -> tuple[Shape, DType]:
     return with_size(parts[0].shape, axis, sizes.total(part.shape[axis] for part in parts)), parts[0].dtype
 
 
@@ -75,7 +75,7 @@ RESHAPE = Primitive(
     _batch_shape,
 )
 # The same elements under sizes that are spelled differently, but that each call checks to be equal.
-RESIZE = Primitive(
+RESIZE: Primitive = Primitive(
     "resize",
     "view",
     _given_shape,
@@ -102,7 +102,7 @@ SLICE = Primitive(
 CONCAT = Primitive(
     "concat",
     "view",
-    lambda *parts, axis, starts: _concat_infer(*parts, axis=axis),
+    _concat_infer,
     lambda *parts, axis, starts: np.concatenate(parts, axis),
     _concat_gradient,
     batch_axis,

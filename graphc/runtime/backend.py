@@ -7,7 +7,7 @@ import importlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from graphc.errors import GraphcError
 from graphc.graph.tensor import Tensor
@@ -54,15 +54,12 @@ class Executor(Protocol):
 
 
 def find(name: str) -> type[Executor]:
-    executor: type[Executor]
     if name in BUILT_IN:  # by import, so that a bare checkout works too
-        executor = importlib.import_module(f"graphc_backends.{name}").Executor
-        return executor
+        return cast("type[Executor]", importlib.import_module(f"graphc_backends.{name}").Executor)
     from importlib import metadata  # slow to import, and seldom needed
 
     installed = metadata.entry_points(group="graphc.backends")
     if name not in installed.names:
         known = ", ".join(sorted({*BUILT_IN, *installed.names}))
         raise GraphcError(f"there is no backend {name!r}: choose one of {known}")
-    executor = installed[name].load()
-    return executor
+    return cast("type[Executor]", installed[name].load())

@@ -1,6 +1,7 @@
 """A function's inputs: matching a call's arguments to them, and binding the named sizes."""
 
 import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ def _bare_name(dim: Dim) -> str | None:
     return next((name for name in sizes.names(dim) if dim == sizes.named(name)), None)
 
 
-def _name_of(item: Any) -> str:
+def name_of(item: Any) -> str:
     name = item.name if isinstance(item, Tensor) and item.op is INPUT else None
     name = _bare_name(item) if isinstance(item, Size) else name
     if name is None:
@@ -28,7 +29,7 @@ def _name_of(item: Any) -> str:
 class Signature:
     def __init__(self, inputs: Sequence[Tensor | Size], nodes: Sequence[Tensor]) -> None:
         self.inputs = list(inputs)
-        self.names = [_name_of(item) for item in inputs]
+        self.names = [name_of(item) for item in inputs]
         self.tensors = [item for item in inputs if isinstance(item, Tensor)]
         self.checks = [node for node in nodes if node.op is REQUIRE]
         lengths = [Loop.of(node).length for node in nodes if node.op is LOOP]
@@ -37,17 +38,16 @@ class Signature:
         self._require_complete(nodes)
 
     def _require_complete(self, nodes: Sequence[Tensor]) -> None:
-        for name in self.names:
-            if self.names.count(name) > 1:
+        for name, count in Counter(self.names).items():
+            if count > 1:
                 raise GraphcError(f"two inputs are named {name!r}")
         listed = set(self.tensors)
         given = {_bare_name(dim) for item in self.inputs for dim in _shape_of(item)}
         for node in [*self.tensors, *nodes]:
             if node.op is INPUT and node not in listed:
                 raise GraphcError(f"the outputs need {node!r}, which is not among the function's inputs")
-            used: list[Size] = []
-            sizes.map_dims(lambda size, used=used: used.append(size) or size, tuple(node.attrs.values()))  # type: ignore[misc,func-returns-value]
-            for name in sorted(sizes.names(*used) - given):
+            if missing := sizes.names(*sizes.dims_in(tuple(node.attrs.values()))) - given:
+                name = min(missing)
                 raise ShapeError(
                     f"no input gives the size {name!r}, which is used at {node.source}: "
                     f"list gx.size({name!r}) among the function's inputs"
@@ -83,7 +83,7 @@ class Signature:
     def equalities(self, known: Mapping[str, Dim]) -> dict[str, Dim]:
         """`known`, and every other name that the checks tie to a literal or to other names."""
         known = dict(known)
-        for left, right, equal, _ in (node.attrs["check"] for node in self.checks):
+        for left, right, equal, *_ in (node.attrs["check"] for node in self.checks):
             pair = [sizes.substitute(side, known, smallest=1) for side in (left, right)]
             for side, other in (pair, pair[::-1]) if equal else ():
                 name = _bare_name(side)
@@ -94,9 +94,9 @@ class Signature:
 
     def degenerate(self, bound: Mapping[str, int]) -> dict[str, int]:
         """The names behind any size that is 0. They are compiled as literals, so that empty work drops out."""
-        empty = [dim for dim in self.dims if sizes.evaluate(dim, bound) == 0]
-        names = sizes.names(*empty) | {name for name, value in bound.items() if value == 0}
-        return {name: bound[name] for name in sorted(names)}
+        zeros = {name: 0 for name, value in bound.items() if value == 0}
+        empty = [sizes.substitute(dim, zeros, smallest=1) for dim in self.dims if sizes.evaluate(dim, bound) == 0]
+        return {name: bound[name] for name in sorted(sizes.names(*empty) | set(zeros))}
 
 
 def _shape_of(item: Tensor | Size) -> sizes.Shape:
@@ -104,11 +104,11 @@ def _shape_of(item: Tensor | Size) -> sizes.Shape:
 
 
 def _require(node: Tensor, bound: Mapping[str, int]) -> None:
-    left, right, equal, problem = node.attrs["check"]
+    left, right, equal, problem, error = node.attrs["check"]
     excess = sizes.evaluate(left, bound) - sizes.evaluate(right, bound)
     if excess < 0 or (equal and excess):
         values = ", ".join(f"{name} = {bound[name]}" for name in sorted(sizes.names(left, right)))
-        raise ShapeError(f"{problem}, with {values} (at {node.source})")
+        raise error(f"{problem}, with {values} (at {node.source})")
 
 
 def size_argument(value: Any, name: str) -> int:
