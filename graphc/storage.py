@@ -111,7 +111,7 @@ def _opened(path: PathLike) -> Iterator[Any]:
         raise
     except OSError as error:
         raise GraphcError(f"cannot load {path}: {error.strerror or error}") from None
-    except (safetensors.SafetensorError, TypeError, ValueError) as error:
+    except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
         raise GraphcError(f"{path} is damaged, or is not a safetensors file that NumPy can read: {error}") from None
 
 

@@ -119,8 +119,8 @@ def _check(optimizer: Any, limits: dict[str, int | None], validation: Any, initi
     require_count(1, **{name: value for name, value in limits.items() if value is not None})
     if not isinstance(optimizer, Optimizer):
         raise GraphcError(f"expected an optimizer, such as gx.optim.Adam(1e-3), but got {optimizer!r:.60}")
-    if limits["patience"] and validation is None:
-        raise GraphcError("`patience` watches the validation loss, so it needs `validation`")
+    if limits["patience"] and (validation is None or not (limits["epochs"] or limits["steps"])):
+        raise GraphcError("`patience` needs `validation` to watch, and `epochs` or `steps` as an upper limit")
     if limits["window"] and initial is None:
         raise GraphcError("a `window` needs `initial`, which gives the first carry, such as `cell.initial`")
 

@@ -1,5 +1,6 @@
 """An objective, compiled to go through data once at a time."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -34,10 +35,10 @@ class Pass:
         start = None if initial is None else tree.map_leaves(gx.asarray, initial(gx.size("batch")))
         self._carried = [gx.input(f"carry[{i}]", x.shape, x.dtype) for i, x in enumerate(tree.leaves(start))]
         before = tree.map_leaves(lambda a, b: gx.where(first, a, b), start, tree.refill(start, self._carried))
-        if initial is None:
-            after, result = None, call(objective, *inputs, training=learn is not None)
-        else:
-            after, result = _pair(call(objective, before, *inputs, training=learn is not None))
+        arguments = inputs if initial is None else [before, *inputs]
+        _require_arity(objective, arguments, data)
+        result = call(objective, *arguments, training=learn is not None)
+        after, result = (None, result) if initial is None else _pair(result)
         scores = _scores(result)
         updates, ok = (None, gx.asarray(True)) if learn is None else learn(scores["loss"])
         kept = tree.leaves(tree.map_leaves(lambda old, new: gx.where(ok, new, old), before, after))
@@ -58,6 +59,15 @@ class Pass:
                 for name, value in scores.items():
                     totals[name] += weight * float(value)
             yield {name: totals[name] / seen if seen else np.nan for name in scores}
+
+
+def _require_arity(objective: Callable[..., Any], arguments: list[Any], data: Data) -> None:
+    try:
+        signature = inspect.signature(objective)
+        signature.bind(*arguments, **({"training": True} if "training" in signature.parameters else {}))
+    except TypeError as error:
+        given = f"{'a carry and ' * (len(arguments) - len(data.arrays))}{len(data.arrays)} array(s)"
+        raise GraphcError(f"the objective cannot take {given}: {error}. `{data.name}` is a tuple of arrays") from None
 
 
 def _pair(result: Any) -> tuple[Any, Any]:
