@@ -1,0 +1,67 @@
+"""Everything about a Program that does not depend on the named sizes: machine code, phases and lifetimes."""
+
+import functools
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.graph.dtypes import DType
+from graphc.graph.variable import Variable
+from graphc.primitives.elementwise import Failure
+from graphc.program import arena
+from graphc.program.memory import Buffer
+from graphc.program.program import Product, Program, accesses, kernels
+from graphc_backends.numba import costs
+from graphc_backends.numba.native import Library
+from graphc_backends.numba.phases import Phases
+from graphc_kernels.cpu import products
+from graphc_kernels.cpu.rows import ModuleWriter
+from graphc_kernels.cpu.target import host
+from graphc_kernels.cpu.tiles import Tiling
+
+
+class Code:
+    def __init__(self, program: Program, threads: int) -> None:
+        self.program, self.threads, self.target = program, threads, host()
+        self.kernels = list(kernels([*program.compute, *program.commit]))
+        writer = ModuleWriter(self.target)
+        self.routines = {kernel: writer.add(kernel) for kernel in self.kernels if not isinstance(kernel, Product)}
+        self.text = writer.text()
+        self.library = Library.of(self.text)
+        for kernel in self.kernels:
+            if isinstance(kernel, Product):
+                self.products(kernel.out.buffer.dtype)
+        self.cost = functools.cache(costs.cost)
+        self.phases = Phases(self.target)
+        self.compute, self.commit = self.phases.split(program.compute), self.phases.split(program.commit)
+        first, last = ([view.buffer for view in views] for views in (program.inputs, program.outputs))
+        self.lifetimes = arena.Lifetimes([first, *map(self.phases.buffers, [*self.compute, *self.commit]), last])
+        used = {access.view.buffer for kernel in self.kernels for access in accesses(kernel)}
+        self.arrays = {buffer: _array_of(buffer) for buffer in used if buffer.role in ("variable", "constant")}
+        self._prepare_checks()
+
+    @staticmethod
+    @functools.cache
+    def products(dtype: DType) -> Library:
+        return Library.of(products.module(Tiling(host(), dtype)))
+
+    def _prepare_checks(self) -> None:
+        words = (word for routine in self.routines.values() for word in routine.words)
+        failures = dict.fromkeys(word for word in words if isinstance(word, Failure))
+        self.status = np.zeros(1, np.int64)
+        self._records = {failure: np.array([self.status.ctypes.data, 0, 0], np.int64) for failure in failures}
+
+    def record_address(self, failure: Failure) -> int:
+        address: int = self._records[failure].ctypes.data
+        return address
+
+    def failure(self) -> GraphcError:
+        """The error for the check that the status word points to."""
+        failure = next(each for each in self._records if self.record_address(each) == self.status[0])
+        return failure.exception(*self._records[failure][1:])
+
+
+def _array_of(buffer: Buffer) -> np.ndarray:
+    tensor = buffer.tensor
+    assert tensor is not None
+    return tensor.host if isinstance(tensor, Variable) else np.ascontiguousarray(tensor.attrs["data"].array)

@@ -1,0 +1,63 @@
+"""Rough costs in processor cycles, and the choices of how to share work that follow from them."""
+
+import math
+from collections.abc import Callable
+
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim
+from graphc.program.program import ColumnKernel, Item, Kernel, Loop, Product, row_shape, sweeps
+from graphc_kernels.cpu.products import TRANSPOSED_ROW_BLOCK
+from graphc_kernels.cpu.tiles import TILE_ROWS
+
+TASK = 6_000  # less than this is not worth handing to another thread
+_BLOCK = 150_000  # tasks of about this size balance well, and keep a phase's rows in cache
+_SLOW_OPS = {"exp": 12, "expm1": 12, "log": 20, "log1p": 25, "tanh": 15, "sigmoid": 15, "erf": 30, "hash": 20}
+
+
+def per_row(kernel: Kernel) -> Dim:
+    """In 32nds of a cycle."""
+    if isinstance(kernel, Product):
+        *batch, rows, columns = kernel.out.shape
+        return (rows if batch else 1) * kernel.a.shape[-1] * (columns + 8) * (kernel.out.buffer.dtype.itemsize // 4)
+    work = sizes.total(
+        (sweep.width + 16) * (sum(_SLOW_OPS.get(op.name, 1) for op in sweep.ops) + 3 * len(sweep.views()))
+        for sweep in sweeps(kernel)
+    )
+    return work * sizes.product(kernel.reduced) if isinstance(kernel, ColumnKernel) else work
+
+
+def cost(item: Item) -> Dim:
+    if isinstance(item, Loop):
+        return item.length * sizes.total(map(cost, item.body))
+    rows = sizes.product(row_shape(item))
+    return (rows + (2 if isinstance(item, Product) else 0)) * per_row(item)  # reading an operand costs a few rows
+
+
+def cycles(item_cost: Dim, value: Callable[[Dim], int]) -> int:
+    return value(item_cost) // 32
+
+
+def useful_threads(work: int, threads: int) -> int:
+    return max(1, min(threads, work // TASK))
+
+
+def task_count(work: int, threads: int, most: int) -> int:
+    """A whole number of tasks for each thread, if there are enough."""
+    threads = useful_threads(work, threads)
+    each = max(1, min(work // (_BLOCK * threads), most // threads))
+    return max(1, min(most, threads * each))
+
+
+def product_blocks(rows: int, columns: int, panel: int, tasks: int) -> tuple[int, int]:
+    """The rows and columns of each of about `tasks` blocks: those that finish soonest, copying included."""
+
+    def blocks(across: int) -> tuple[int, int]:
+        down = max(math.ceil(tasks / across), math.ceil(rows / TRANSPOSED_ROW_BLOCK))
+        return TILE_ROWS * math.ceil(rows / down / TILE_ROWS), panel * math.ceil(columns / across / panel)
+
+    def time(block: tuple[int, int]) -> float:
+        height, width = min(block[0], rows), min(block[1], columns)
+        turns = math.ceil(math.ceil(rows / height) * math.ceil(columns / width) / tasks)
+        return turns * (height * width + 16 * height + 12 * width)
+
+    return min(map(blocks, range(1, tasks + 1)), key=time)

@@ -1,0 +1,108 @@
+"""The executor: it owns the arena, moves arrays in and out, and makes the one native call."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphc.graph.dtypes import Array
+from graphc.graph.variable import aligned_empty
+from graphc.program.memory import View
+from graphc.runtime.backend import Step
+from graphc_backends import memory
+from graphc_backends.numba import layout as at
+from graphc_backends.numba.code import Code
+from graphc_backends.numba.plan import PlanWriter
+from graphc_backends.numba.pool import shared_pool, thread_count
+
+_COPIED_BYTES = 32 * 1024  # a smaller array is quicker to copy than to take the address of
+
+
+class Executor:
+    precisions = ("float32",)
+
+    def __init__(self, step: Step) -> None:
+        self.code = Code(step.program, thread_count(step.threads))
+        self.variables = list(step.program.variables)
+        self.updated = list(step.updates)
+        self.arena = np.empty(0, np.uint8)
+        self.arena_address = 0
+        self.calls: weakref.WeakSet[Call] = weakref.WeakSet()
+        shared_pool()
+
+    def bind(self, sizes: Mapping[str, int], timers: Mapping[object, int] | None = None) -> "Call":
+        return Call(self, PlanWriter(self.code, sizes, timers or {}))
+
+    def reserve(self, size: int) -> None:
+        """One arena serves all bindings, so memory stays at what the largest needs."""
+        if size <= self.arena.size:
+            return
+        memory.require_memory(size)
+        try:
+            self.arena = aligned_empty((size,), np.dtype(np.uint8))
+        except MemoryError:
+            raise memory.too_large(size, "that much is not free") from None
+        self.arena_address = self.arena.ctypes.data
+        for call in self.calls:
+            call.find_places()
+
+
+class Call:
+    """Calls for one binding of the named sizes."""
+
+    def __init__(self, executor: Executor, writer: PlanWriter) -> None:
+        self.executor, code = executor, executor.code
+        self.offsets, size = code.lifetimes.place(writer.value)
+        executor.reserve(size)
+        writer.places |= {buffer: (at.ARENA, offset) for buffer, offset in self.offsets.items()}
+        writer.places |= {buffer: (None, array.ctypes.data) for buffer, array in code.arrays.items()}
+        views = [*code.program.inputs, *code.program.outputs]
+        self.shapes = {view: tuple(map(writer.value, view.shape)) for view in views}
+        large = [view for view in views if writer.value(view.buffer.size) * view.buffer.dtype.itemsize > _COPIED_BYTES]
+        self.registers = dict(zip(large, range(at.FIRST_ARRAY, at.FIRST_LOOP)))
+        writer.places |= {view.buffer: (register, 0) for view, register in self.registers.items()}
+        self.plan = np.array(writer.write(), np.int64)
+        self.address = self.plan.ctypes.data
+        self.threads, self.status = code.threads, code.status.data
+        self.find_places()
+        executor.calls.add(self)
+
+    def find_places(self) -> None:
+        def place(view: View) -> tuple[Array, int]:
+            array = np.ndarray(self.shapes[view], view.buffer.dtype, self.executor.arena, self.offsets[view.buffer])
+            return array, self.registers.get(view, 0)
+
+        program = self.executor.code.program
+        self.inputs, self.outputs = list(map(place, program.inputs)), list(map(place, program.outputs))
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        executor, pool = self.executor, shared_pool()
+        if self.threads > len(pool.workspaces):
+            pool.grow(self.threads)
+        registers = pool.registers
+        registers[at.ARENA] = executor.arena_address
+        for (place, register), array in zip(self.inputs, arrays):
+            if not (register and self._can_read_in_place(array)):
+                place[...] = array
+                array = place
+            if register:
+                registers[register] = array.ctypes.data
+        results = []
+        for place, register in self.outputs:
+            results.append(np.empty_like(place) if register else place)
+            if register:
+                registers[register] = results[-1].ctypes.data
+        for variable in executor.variables:
+            if variable.fetch is not None:
+                variable.current()
+        for variable in executor.updated:
+            variable.version += 1
+        self.status[0] = 0
+        pool.enter(pool.address, self.address, 0)
+        if self.status[0]:
+            raise executor.code.failure()
+        return [result.copy() if result.base is not None else result for result in results]
+
+    @staticmethod
+    def _can_read_in_place(array: Array) -> bool:
+        return bool(array.flags.c_contiguous and array.flags.aligned)

@@ -1,0 +1,25 @@
+"""The tables of 64-bit words that Python writes and the scheduler reads."""
+
+# A plan is a list of instructions.
+STOP = 0  # ends the plan, or a phase
+CALL = 1  # function, units, timer, word count, patch count, *words, *(word, register, factor)
+LOOP = 2  # register, first value. The next register is kept at its parity.
+REPEAT = 3  # register, last value, increment, start of the body
+PHASE = 4  # rows, grain, tasks, threads, end. Up to its STOP, it is run on ranges of rows; `units` is per row.
+GATE = 5  # status address. Ends the plan if a check has failed.
+
+# Each thread has a workspace: registers, room for a call's words, then scratch memory for kernels.
+ARENA = 0  # the register with the arena's address
+FIRST_ARRAY = 1  # those with the addresses of large inputs and outputs
+FIRST_LOOP = 32
+REGISTERS = 128
+WORDS = 8064
+SCRATCH = REGISTERS + WORDS
+
+# The pool starts with the current phase, and the C functions that put a thread to sleep and wake it.
+PLAN, POSITION, ACQUIRE, RELEASE = range(4)
+UNFINISHED = 16  # tasks; in a cache line of its own
+# Then it has a block for each thread. Block 0 is the caller's.
+FIRST_THREAD, THREAD_WORDS = 32, 16
+LEFT, ASLEEP, LOCK, WORKSPACE = range(4)
+MAX_THREADS = 1024

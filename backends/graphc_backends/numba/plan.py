@@ -1,0 +1,198 @@
+"""Writing the plan for one binding of the named sizes: the calls in order, and how threads share them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim
+from graphc.primitives.elementwise import Failure
+from graphc.program.memory import Buffer
+from graphc.program.program import Item, Kernel, Loop, Product, kernels
+from graphc_backends.numba import costs
+from graphc_backends.numba import layout as at
+from graphc_backends.numba.phases import Pack, Phase
+from graphc_kernels.cpu.products import Operands
+from graphc_kernels.cpu.tiles import TILE_ROWS, Tiling
+from graphc_kernels.cpu.words import Address, Word
+
+if TYPE_CHECKING:
+    from graphc_backends.numba.code import Code
+
+_FEW_ROWS = 2 * TILE_ROWS  # up to here, packing an operand that is used once costs more than it saves
+_CACHED_WEIGHTS = 768 * 1024  # bytes
+
+
+@functools.lru_cache(maxsize=65536)
+def _by_counter(dim: Dim) -> tuple[Dim, list[tuple[int, Dim]]]:
+    """The part of `dim` that is fixed during a call, and the factor of each loop register."""
+    counters = sorted(name for name in sizes.names(dim) if name.startswith("#"))
+    fixed = sizes.substitute(dim, dict.fromkeys(counters, 0))
+    return fixed, [(_register(name), sizes.split_multiples(dim, sizes.named(name))[0]) for name in counters]
+
+
+def _register(counter: str) -> int:
+    is_parity = counter.startswith("#parity")
+    return at.FIRST_LOOP + 2 * int(counter.removeprefix("#parity" if is_parity else "#step")) + is_parity
+
+
+class PlanWriter:
+    """`places` gives each buffer as (register, offset from it), or as (None, address)."""
+
+    def __init__(self, code: Code, bound: Mapping[str, int], timers: Mapping[object, int]) -> None:
+        self.code, self.timers = code, timers
+        self.value = functools.cache(lambda dim: sizes.evaluate(dim, bound))
+        self.places: dict[Buffer, tuple[int | None, int]] = {}
+        self.words: list[int] = []
+
+    def write(self) -> list[int]:
+        self.phases(self.code.compute)
+        self.words += [at.GATE, self.code.status.ctypes.data]
+        self.phases(self.code.commit)
+        return [*self.words, at.STOP]
+
+    def phases(self, phases: Sequence[Phase]) -> None:
+        for phase in phases:
+            for pack in filter(self.is_packed, phase.packs):
+                self.pack(pack)
+            rows, grain, tasks = self.row_tasks(phase)
+            if tasks:
+                with self.shared(rows, grain, tasks):
+                    self.by_rows(phase.items, rows if tasks > 1 else 1)
+            else:
+                for item in phase.items:
+                    self.alone(item)
+
+    def cycles(self, items: Sequence[Item]) -> int:
+        return sum(costs.cycles(self.code.cost(item), self.value) for item in items)
+
+    def row_tasks(self, phase: Phase) -> tuple[int, int, int]:
+        """How a phase is cut into rows. No tasks means that its items do better on their own."""
+        if phase.group is None or any(map(self.code.phases.packs_within, phase.items)):
+            return 0, 0, 0
+        rows, work = self.value(phase.group.rows), self.cycles(phase.items)
+        threads = costs.useful_threads(work, self.code.threads)
+        products = [k for k in kernels(phase.items) if isinstance(k, Product) and len(k.out.shape) == 2]
+        if not products:
+            return rows, 1, 0 if rows < threads else costs.task_count(work, threads, rows)
+        weights = sum(self.value(sizes.product(k.b.shape)) * k.b.buffer.dtype.itemsize for k in products)
+        least = 3 * TILE_ROWS if weights > _CACHED_WEIGHTS else 2  # every thread reads all the weights
+        if threads > 1 and rows < threads * least:
+            return 0, 0, 0
+        if any(isinstance(item, Loop) for item in phase.items):
+            return rows, 1, threads
+        tasks = costs.task_count(work, threads, max(threads, rows // (8 * TILE_ROWS)))
+        return rows, TILE_ROWS if rows >= 4 * TILE_ROWS * tasks else 1, tasks
+
+    @contextmanager
+    def shared(self, rows: int, grain: int, tasks: int) -> Iterator[None]:
+        """The calls written inside are run on ranges of `rows`. With one task, they are simply run."""
+        start = len(self.words)
+        if tasks > 1:
+            self.words += [at.PHASE, rows, grain, tasks, min(tasks, self.code.threads), 0]
+        yield
+        if tasks > 1:
+            self.words.append(at.STOP)
+            self.words[start + 5] = len(self.words)
+
+    @contextmanager
+    def repeated(self, loop: Loop) -> Iterator[None]:
+        first, last = (0, self.value(loop.length) - 1)[:: -1 if loop.reverse else 1]
+        self.words += [at.LOOP, _register(loop.step), first]
+        body = len(self.words)
+        yield
+        self.words += [at.REPEAT, _register(loop.step), last, -1 if loop.reverse else 1, body]
+
+    def by_rows(self, items: Sequence[Item], rows: int) -> None:
+        for item in items:
+            if isinstance(item, Loop):
+                with self.repeated(item):
+                    self.by_rows(item.body, rows)
+            else:
+                function, words, units = self.routine(item)
+                self.call(item, function, words, units // rows)
+
+    def alone(self, item: Item) -> None:
+        if isinstance(item, Loop):
+            with self.repeated(item):
+                self.phases(self.code.phases.inside[item])
+            return
+        work = self.cycles([item])
+        function, words, units = self.routine(item, costs.useful_threads(work, self.code.threads))
+        grain = 16 if units > 256 * self.code.threads else 1  # threads should not share a cache line
+        most = units // grain if isinstance(item, Product) else min(units // grain, self.code.threads)
+        self.spread(item, function, words, units, grain, costs.task_count(work, self.code.threads, most))
+
+    def spread(self, owner: object, function: int, words: Sequence[Word], units: int, grain: int, tasks: int) -> None:
+        with self.shared(units, grain, tasks):
+            self.call(owner, function, words, 1 if tasks > 1 else units)
+
+    def routine(self, kernel: Kernel, threads: int = 1) -> tuple[int, Sequence[Word], int]:
+        """A function, its words and its units of work. A product is cut into blocks if `threads` share it."""
+        if isinstance(kernel, Product):
+            return self.product(kernel, threads)
+        routine = self.code.routines[kernel]
+        return self.code.library.address(routine.name), routine.words, self.value(routine.units)
+
+    def is_packed(self, pack: Pack) -> bool:
+        rows = sum(self.value(product.out.shape[0]) for product in pack.users)
+        return pack.repeated or rows > _FEW_ROWS
+
+    def pack(self, pack: Pack) -> None:
+        source, dtype = pack.source, pack.packed.dtype
+        depth, columns = map(self.value, source.shape)
+        steps = [stride * dtype.itemsize for stride in source.strides]
+        words: list[Word] = [Address(pack.packed), Address.of(source), *steps, depth, columns]
+        panels = math.ceil(columns / Tiling(self.code.target, dtype).columns)
+        tasks = min(panels, costs.useful_threads(depth * columns // 4, self.code.threads))
+        self.spread(pack, self.code.products(dtype).address("pack"), words, panels, 1, tasks)
+
+    def product(self, product: Product, threads: int) -> tuple[int, Sequence[Word], int]:
+        a, b, dtype = product.a, product.b, product.out.buffer.dtype
+        *batch, rows, columns = map(self.value, product.out.shape)
+        elements, pack = math.prod(batch), self.code.phases.pack_of.get(product)
+        packed = pack if pack is not None and self.is_packed(pack) else None
+        height, width, units = 0, 0, rows
+        if not rows * columns * elements:
+            units = 0
+        elif batch or threads > 1:
+            panel = Tiling(self.code.target, dtype).columns
+            blocks = math.ceil(threads / elements)
+            height, width = costs.product_blocks(rows, columns, panel, blocks) if blocks > 1 else (rows, columns)
+            units = elements * math.ceil(rows / height) * math.ceil(columns / width)
+        addresses = Address.of(a), Address(packed.packed) if packed else Address.of(b), Address.of(product.out)
+        a_strides, b_strides = ([stride * dtype.itemsize for stride in view.strides] for view in (a, b))
+        sized = rows, a.shape[-1], columns, int(packed is not None), height, width, len(batch)
+        words: list[Word] = [*Operands[Word](*addresses, *a_strides[-2:], *b_strides[-2:], *sized)]
+        words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
+        return self.code.products(dtype).address("multiply"), words, units
+
+    def call(self, owner: object, function: int, words: Sequence[Word], units: int) -> None:
+        if not units:
+            return
+        values, patches = [], []
+        for i, word in enumerate(words):
+            value, terms = self.linear(word)
+            values.append(value)
+            patches += [number for register, factor in terms for number in (i, register, factor)]
+        self.words += [at.CALL, function, units, self.timers.get(owner, 0), len(values), len(patches) // 3]
+        self.words += values + patches
+
+    def linear(self, word: Word) -> tuple[int, list[tuple[int, int]]]:
+        """A word as a number plus multiples of registers."""
+        if isinstance(word, int):
+            return word, []
+        if isinstance(word, Failure):
+            return self.code.record_address(word), []
+        if isinstance(word, Address):
+            register, start = self.places[word.buffer]
+            offset, terms = self.linear(word.offset)
+            itemsize = word.buffer.dtype.itemsize
+            terms = [(counter, factor * itemsize) for counter, factor in terms]
+            return start + offset * itemsize, terms if register is None else [*terms, (register, 1)]
+        fixed, factors = _by_counter(word)
+        return self.value(fixed), [(register, self.value(factor)) for register, factor in factors]

@@ -1,0 +1,114 @@
+"""The commit phase: updating variables in place, although every update must read the old values."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from graphc.graph import walk
+from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable
+from graphc.primitives.elementwise import CHECK
+from graphc.program.emit import Emitter, temporary, with_a_last_axis
+from graphc.program.expressions import Expr, load, sweep_of
+from graphc.program.memory import Buffer, View
+from graphc.program.program import RowKernel
+
+_MAX_DEFERRED = 120  # ops in one kernel
+
+
+class _Group:
+    """Variables of one shape whose updates share elementwise work, such as a param and its moments."""
+
+    def __init__(self) -> None:
+        self.variables: list[Variable] = []
+        self.nodes: list[Tensor] = []
+
+
+class Commit:
+    """Elementwise work that only updates need is left to the commit, where it makes one pass over memory.
+
+    `needs` is what the compute phase must provide for that.
+    """
+
+    def __init__(self, outputs: Sequence[Tensor], updates: Mapping[Variable, Tensor]) -> None:
+        self.updates = {variable: value for variable, value in updates.items() if variable.size}
+        order = walk.nodes([*outputs, *self.updates.values()])
+        self.deferred = _deferred(order, outputs)
+        self.groups = self._grouped(order)
+        for group in self.groups:
+            if len(group.nodes) > _MAX_DEFERRED:
+                self.deferred -= set(group.nodes)
+        self.groups = self._grouped(order)
+        read = [*self.updates.values(), *(x for node in order if node in self.deferred for x in node.inputs)]
+        self.needs = [node for node in dict.fromkeys(read) if node not in self.deferred]
+
+    def _grouped(self, order: Sequence[Tensor]) -> list[_Group]:
+        links: dict[Tensor, list[Tensor]] = defaultdict(list)
+        pairs = [(node, x) for node in self.deferred for x in node.inputs if x in self.deferred]
+        for a, b in pairs + [pair for pair in self.updates.items() if pair[1] in self.deferred]:
+            links[a].append(b)
+            links[b].append(a)
+        group_of: dict[Tensor, _Group] = {}
+        for variable in self.updates:
+            if variable not in group_of:
+                group_of |= dict.fromkeys(walk.postorder([variable], links.__getitem__), _Group())
+            group_of[variable].variables.append(variable)
+        for node in filter(self.deferred.__contains__, order):
+            group_of[node].nodes.append(node)
+        return list(dict.fromkeys(group_of[variable] for variable in self.updates))
+
+    def kernels(self, values: Mapping[Tensor, Expr], homes: Mapping[Variable, View], emit: Emitter) -> list[RowKernel]:
+        changing = {view.buffer for view in homes.values()}
+        return [self._kernel(group, values, homes, changing, emit) for group in self.groups]
+
+    def _kernel(
+        self,
+        group: _Group,
+        values: Mapping[Tensor, Expr],
+        homes: Mapping[Variable, View],
+        changing: set[Buffer],
+        emit: Emitter,
+    ) -> RowKernel:
+        own = {homes[variable] for variable in group.variables}
+        known: dict[Tensor, Expr] = {}
+
+        def value(node: Tensor) -> Expr:
+            if node not in known:
+                known[node] = values[node]
+                if _may_change(values[node], changing, own):
+                    emit.source = node.source
+                    known[node] = _snapshot(values[node], node, emit)
+            return known[node]
+
+        for node in group.nodes:
+            known[node] = Expr(node.op.name, node.dtype, [value(x) for x in node.inputs])
+        stores = [(with_a_last_axis(homes[each]), value(self.updates[each])) for each in group.variables]
+        sweep = sweep_of(stores).with_views(with_a_last_axis)
+        sources = {self.updates[variable].source for variable in group.variables}
+        return RowKernel(stores[0][0].shape[:-1], [sweep], sources)
+
+
+def _deferred(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[Tensor]:
+    needed_early, deferred = set(outputs), set()
+    for node in reversed(order):
+        if node.op.kind == "elementwise" and node.op is not CHECK and node not in needed_early:
+            deferred.add(node)
+        else:
+            needed_early.update(node.inputs)
+    return deferred
+
+
+def _may_change(expr: Expr, changing: set[Buffer], own: set[View]) -> bool:
+    """Whether `expr` reads a variable that is being updated, other than the very element that it replaces."""
+    if expr.name == "load" and expr.detail.buffer in changing and (expr.args or expr.detail not in own):
+        return True
+    return any(_may_change(arg, changing, own) for arg in expr.args)
+
+
+def _snapshot(expr: Expr, node: Tensor, emit: Emitter) -> Expr:
+    """A copy, made in the compute phase. What is only broadcast is copied once."""
+    view = expr.view
+    if view is None:
+        return emit.store(expr, temporary(node.shape, node.dtype))
+    small = tuple(1 if stride == 0 else size for size, stride in zip(view.shape, view.strides))
+    copy = emit.store(load(view.laid_out(small, view.strides)), temporary(small, node.dtype))
+    return copy.viewed(lambda stored: stored.broadcast(node.shape))

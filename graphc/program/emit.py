@@ -1,0 +1,102 @@
+"""Turning expressions into sweeps and kernels: stores, reductions and scatters."""
+
+from collections.abc import Sequence
+
+from graphc.graph import sizes
+from graphc.graph.context import Source
+from graphc.graph.dtypes import FLOAT64, DType
+from graphc.graph.sizes import Shape
+from graphc.primitives.reductions import identity
+from graphc.program.expressions import Expr, cast, load, scaled, sweep_of
+from graphc.program.fuse import Block
+from graphc.program.memory import Buffer, View
+from graphc.program.program import ColumnKernel
+
+_SHORT_ROW = 32
+_FEW_ELEMENTS = 4096
+
+
+def temporary(shape: Shape, dtype: DType) -> View:
+    return View.whole(Buffer("temporary", dtype, sizes.product(shape)), shape)
+
+
+def with_a_last_axis(view: View) -> View:
+    return view if view.shape else view.broadcast((1,))
+
+
+def _picked(view: View, axes: Sequence[int | None]) -> View:
+    """The given axes, with None for a new one of size 1. Axes that are left out stay at their start."""
+    shape = tuple(1 if axis is None else view.shape[axis] for axis in axes)
+    return view.laid_out(shape, [0 if axis is None else view.strides[axis] for axis in axes])
+
+
+class Emitter:
+    """Adds work to `block`, on behalf of the line `source`."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.source = Source("", 0)
+
+    def store(self, expr: Expr, view: View) -> Expr:
+        if 0 not in view.shape:
+            row = expr if view.shape else expr.viewed(with_a_last_axis)
+            self.block.add(sweep_of([(with_a_last_axis(view), row)]), self.source)
+        return load(view)
+
+    def in_memory(self, expr: Expr, shape: Shape) -> View:
+        view: View = expr.view or self.store(expr, temporary(shape, expr.dtype)).detail
+        return view
+
+    def reshape(self, expr: Expr, old: Shape, new: Shape) -> Expr:
+        result = expr.with_views(lambda view: view.reshaped(new))
+        return result or load(View.whole(self.store(expr, temporary(old, expr.dtype)).detail.buffer, new))
+
+    def reduce(self, expr: Expr, shape: Shape, axes: Sequence[int], combine: str) -> Expr:
+        """The reduction, with its axes kept at size 1. Trailing axes go along rows, the others across them."""
+        if any(shape[axis] == 0 for axis in axes):
+            return Expr("literal", expr.dtype, detail=identity(combine, expr.dtype))
+        left = [axis for axis in sorted(axes) if shape[axis] != 1]
+        while left and all(size == 1 for size in shape[left[-1] + 1 :]):
+            expr, done = self._along_rows(expr, shape, left, combine)
+            shape, left = (*shape[:done], *(1,) * (len(shape) - done)), [axis for axis in left if axis < done]
+        return self._across_rows(expr, shape, left, combine) if left else expr
+
+    def _along_rows(self, expr: Expr, shape: Shape, axes: Sequence[int], combine: str) -> tuple[Expr, int]:
+        """Reduce the last of `axes`, with those just before it if rows would be short. Gives the first one done."""
+        first = axes[-1]
+        rows = expr.viewed(lambda view: _picked(view, range(first + 1)))
+        while first - 1 in axes:
+            width, count = (sizes.typical(sizes.product(shape[start:])) for start in (first, first - 1))
+            wider = (*shape[: first - 1], sizes.product(shape[first - 1 :]))
+            merged = expr.with_views(lambda view, wider=wider: view.reshaped(wider))  # type: ignore[misc]
+            if merged is None or (width >= _SHORT_ROW and count > _FEW_ELEMENTS):
+                break
+            rows, first = merged, first - 1
+        result = temporary((*shape[:first], 1), expr.dtype)
+        target = result.broadcast((*shape[:first], sizes.product(shape[first:])))
+        self.block.add(sweep_of([(target, rows)], combine), self.source)
+        return load(View.whole(result.buffer, (*shape[:first], *(1,) * (len(shape) - first)))), first
+
+    def _across_rows(self, expr: Expr, shape: Shape, axes: Sequence[int], combine: str) -> Expr:
+        dtype = FLOAT64 if combine == "add" and expr.dtype.kind == "f" else expr.dtype
+        result = temporary(tuple(1 if axis in axes else size for axis, size in enumerate(shape)), dtype)
+        *kept, last = (axis for axis, size in enumerate(shape) if axis not in axes and size != 1)
+        order = [*kept, *axes, last]
+        rows = cast(expr, dtype).viewed(lambda view: _picked(view, order))
+        sweep = sweep_of([(_picked(result.broadcast(shape), order), rows)], combine)
+        outer, reduced = (tuple(shape[axis] for axis in part) for part in (kept, axes))
+        self.block.append(ColumnKernel(outer, reduced, sweep, _picked(result, [*kept, None, last]), {self.source}))
+        return cast(load(result), expr.dtype)
+
+    def scatter(self, values: Expr, indices: Expr, counts: Shape, shape: Shape, combine: str) -> Expr:
+        """A table of `shape`, with `values` combined into the rows that `indices`, of shape `counts`, name."""
+        table, rank, rest = temporary(shape, values.dtype), len(counts), len(shape) - 1
+        space = counts + shape[1:]
+        order = [*range(rank, rank + rest - 1), *range(rank), rank + rest - 1 if rest else None]
+        indices = indices.viewed(lambda view: view.laid_out(space, view.strides + (0,) * rest))
+        shift = scaled(indices, table.strides[0], space).viewed(lambda view: _picked(view, order))
+        place = _picked(table.at(0).broadcast(space), order)
+        sweep = sweep_of([(place, values.viewed(lambda view: _picked(view, order)))], combine, shift)
+        target = _picked(table, [*range(1, rest), 0, rest or None])
+        self.block.append(ColumnKernel(shape[1:-1], counts, sweep, target, {self.source}))
+        return load(table)

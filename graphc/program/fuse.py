@@ -1,0 +1,127 @@
+"""Fusion: each new sweep joins an earlier kernel where the rows agree, and values pass on in registers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graphc.graph import sizes
+from graphc.graph.context import Source
+from graphc.graph.sizes import Shape
+from graphc.program.expressions import Numbering, reshaped
+from graphc.program.memory import Buffer, View, row_pitch
+from graphc.program.program import Item, Op, RowKernel, Store, Sweep, accesses
+
+MAX_KERNEL_OPS = 400  # keeps native compile time linear in the size of the graph
+_LOOK_BACK = 6
+_NARROW = 4096  # a lone row wider than this is worth a kernel that threads can share
+
+
+@dataclass(eq=False)
+class _Draft:
+    """A row kernel that can still grow."""
+
+    kernel: RowKernel
+    numberings: list[Numbering] = field(default_factory=list)
+    stores: dict[Buffer, list[tuple[int, Store]]] = field(default_factory=lambda: defaultdict(list))
+    read: set[Buffer] = field(default_factory=set)
+
+    def earliest_place(self, sweep: Sweep) -> int | None:
+        """The first sweep that `sweep` could be part of; None if it needs the work of other rows."""
+        place = 0
+        for load in sweep.loads():
+            written = self.stores.get(load.detail.buffer, ())
+            if (source := self._source(load)) is not None:
+                place = max(place, source[0])
+            elif written:
+                if not self._stays_in_row(load, [store.view for _, store in written]):
+                    return None
+                place = max(place, 1 + max(position for position, _ in written))
+        return place
+
+    def _source(self, load: Op) -> tuple[int, Store] | None:
+        """The sweep and store that write exactly what `load` reads."""
+        written = () if load.args else self.stores.get(load.detail.buffer, ())
+        return next((pair for pair in written if pair[1].view == load.detail and not pair[1].combine), None)
+
+    def _stays_in_row(self, load: Op, written: Sequence[View]) -> bool:
+        rows = self.kernel.rows
+        if not rows or load.args:
+            return not rows
+        pitches = {row_pitch(view, len(rows), sizes.product(rows)) for view in (load.detail, *written)}
+        return len(pitches) == 1 and None not in pitches
+
+    def take(self, sweep: Sweep, earliest: int, source: Source) -> None:
+        sweeps = self.kernel.sweeps
+        place = next((i for i in range(earliest, len(sweeps)) if sweeps[i].width == sweep.width), len(sweeps))
+        if place == len(sweeps):
+            self.numberings.append(Numbering())
+            sweeps.append(Sweep(sweep.width, self.numberings[place].ops, []))
+        moved: list[int] = []
+        for op in sweep.ops:
+            origin = self._source(op) if op.name == "load" else None
+            if origin is not None and origin[0] == place:
+                moved.append(origin[1].value)
+            else:
+                moved.append(self.numberings[place].add(op._replace(args=tuple(moved[arg] for arg in op.args))))
+        for store in sweep.stores:
+            sweeps[place].stores.append(store._replace(value=moved[store.value]))
+            self.stores[store.view.buffer].append((place, sweeps[place].stores[-1]))
+        self.read |= {load.detail.buffer for load in sweep.loads()}
+        self.kernel.sources.add(source)
+
+
+class Block:
+    """The items of a Program, or of one loop's body, as they are made.
+
+    Every element is written once, so a sweep may move up to any place after the writers of what it reads.
+    """
+
+    def __init__(self, in_loop: bool = False) -> None:
+        self.in_loop = in_loop
+        self.items: list[Item] = []
+        self.drafts: dict[int, _Draft] = {}
+        self.last_writer: dict[Buffer, int] = {}
+
+    def append(self, item: Item) -> None:
+        self.items.append(item)
+        for access in accesses(item):
+            if access.writes:
+                self.last_writer[access.view.buffer] = self.last_writer[access.view.buffer.root] = len(self.items) - 1
+
+    def add(self, sweep: Sweep, source: Source) -> None:
+        needed = max((self.last_writer.get(load.detail.buffer, -1) for load in sweep.loads()), default=-1)
+        later = range(max(needed + 1, len(self.items) - _LOOK_BACK, 0), len(self.items))
+        for position in (needed, *later):
+            if position in self.drafts and self._join(position, sweep, source, position == needed):
+                return
+        shape = sweep.stores[0].view.shape
+        self.drafts[len(self.items)] = _Draft(RowKernel(tuple(size for size in shape[:-1] if size != 1), [], set()))
+        self.items.append(self.drafts[len(self.items)].kernel)
+        joined = self._join(len(self.items) - 1, sweep, source, True)
+        assert joined
+
+    def _join(self, position: int, sweep: Sweep, source: Source, related: bool) -> bool:
+        draft = self.drafts[position]
+        size = sum(len(each.ops) + len(each.stores) for each in draft.kernel.sweeps)
+        fitted = _over_rows(sweep, draft.kernel.rows)
+        if fitted is None or (size and size + len(sweep.ops) > MAX_KERNEL_OPS):
+            return False
+        small = not draft.kernel.rows and all(sizes.typical(s.width) <= _NARROW for s in [fitted, *draft.kernel.sweeps])
+        shares = any(load.detail.buffer in draft.read for load in sweep.loads() if any(load.detail.strides))
+        earliest = draft.earliest_place(fitted) if related or shares or small or self.in_loop else None
+        if earliest is None:
+            return False
+        draft.take(fitted, earliest, source)
+        for store in sweep.stores:
+            buffer = store.view.buffer
+            self.last_writer[buffer] = max(position, self.last_writer.get(buffer, -1))
+        return True
+
+
+def _over_rows(sweep: Sweep, rows: Shape) -> Sweep | None:
+    """`sweep` with exactly these rows. Unless it reduces, its width may change to suit."""
+    shape = sweep.stores[0].view.shape
+    width, rest = sizes.split_multiples(sizes.product(shape), sizes.product(rows))
+    if rest != 0 or (width != sweep.width and (sweep.stores[0].combine or (width != 1 and sweep.width != 1))):
+        return None
+    return sweep if shape == (*rows, width) else reshaped(sweep, (*rows, width))

@@ -1,0 +1,73 @@
+"""Which work can be cut into rows that never touch each other. Threads and GPU blocks both rely on it."""
+
+from collections.abc import Iterable, Sequence
+
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim
+from graphc.program.memory import Buffer, row_pitch
+from graphc.program.program import Access, Item, Loop, RowKernel, accesses, kernels, row_shape
+
+
+class RowGroup:
+    """Kernels that can run one after another on any range of `rows`, without waiting for other ranges."""
+
+    def __init__(self, rows: Dim) -> None:
+        self.rows = rows
+        self.pitches: dict[Buffer, set[Dim | None]] = {}
+        self.written: set[Buffer] = set()
+
+    def admit(self, item: Item) -> bool:
+        """Add `item` if the group stays independent."""
+        counts = [sizes.product(row_shape(kernel)) for kernel in kernels([item])]
+        divisible = all(sizes.split_multiples(count, self.rows)[1] == 0 for count in counts)
+        return divisible and self._admit(accesses(item))
+
+    def _admit(self, new: Iterable[Access]) -> bool:
+        pitches: dict[Buffer, set[Dim | None]] = {}
+        written = set()
+        for view, lead, writes in new:
+            buffer = view.buffer.root
+            if buffer.role != "local":
+                found = pitches.setdefault(buffer, set(self.pitches.get(buffer, ())))
+                found.add(row_pitch(view.resolved(), lead, self.rows) if lead else None)
+                written |= {buffer} if writes else set()
+        for buffer, found in pitches.items():
+            if (buffer in written or buffer in self.written) and (len(found) > 1 or None in found):
+                return False
+        self.pitches |= pitches
+        self.written |= written
+        return True
+
+
+def find_batch(loop: Loop) -> None:
+    """Set `loop.batch`, if there is one. Kernels are rearranged to have it as their first axis."""
+    candidates = [size for view, _ in loop.carries for size in view.shape[:-1] or view.shape]
+    candidates += [size for kernel in kernels(loop.body) for size in row_shape(kernel)[:1]]
+    for size in list(dict.fromkeys(size for size in candidates if size != 1))[:4]:
+        for body in (loop.body, _with_first(loop.body, size)):
+            group = RowGroup(size)
+            if all(map(group.admit, body)):
+                loop.batch, loop.body = size, body
+                return
+
+
+def _with_first(body: Sequence[Item], size: Dim) -> list[Item]:
+    """For tensors such as an encoder's (time, batch, width), whose batch is the last of their row axes."""
+
+    def rearranged(kernel: RowKernel) -> RowKernel:
+        outer, rest = sizes.split_multiples(kernel.rows[-1], size) if kernel.rows else (0, 1)
+        if rest != 0 or kernel.rows == (size,):
+            return kernel
+        count = len(kernel.rows)
+        sweeps = [
+            sweep.with_views(
+                lambda view: view.laid_out(
+                    (size, *view.shape[: count - 1], outer, view.shape[-1]),
+                    (view.strides[-2], *view.strides[: count - 1], view.strides[-2] * size, view.strides[-1]),
+                )
+            )
+            for sweep in kernel.sweeps
+        ]
+        return RowKernel((size, *kernel.rows[:-1], outer), sweeps, kernel.sources)
+
+    return [rearranged(item) if isinstance(item, RowKernel) else item for item in body]

@@ -1,0 +1,64 @@
+"""Where a loop keeps its carries and its results."""
+
+from graphc.compiler.schedule import Region
+from graphc.graph import sizes
+from graphc.graph.dtypes import FLOAT64
+from graphc.graph.sizes import Dim
+from graphc.graph.tensor import Tensor
+from graphc.primitives.loops import FINAL, STACK, TOTAL
+from graphc.program.emit import temporary
+from graphc.program.expressions import Expr, cast, load
+from graphc.program.memory import Buffer, View
+
+
+def _window(sequence: View, position: Dim) -> View:
+    element = sequence.at(position)
+    size = sizes.product(element.shape)
+    window = Buffer("window", sequence.buffer.dtype, size, parent=sequence.buffer, start=element.offset)
+    return element._replace(buffer=window, offset=0)
+
+
+class LoopStorage:
+    """A carry alternates between two places, or moves through its own history if that is wanted anyway."""
+
+    def __init__(self, region: Region, depth: int) -> None:
+        self.loop = region.loop
+        self.step, self.parity = f"#step{depth}", f"#parity{depth}"
+        self.first: list[View] = []  # where each carry's initial value goes
+        self.carries: list[tuple[View, View]] = []
+        self.writes: list[tuple[Tensor, View]] = []  # what each step must leave where
+        self.totals: dict[Tensor, View] = {}
+        self._stacks: dict[Tensor, View] = {}
+        self._last: list[View] = []
+        stacked = {result.inputs[1] for result in region.results if result.op is STACK}
+        for carry, following in zip(self.loop.carries, self.loop.nexts):
+            self._add_carry(carry, following, carry in stacked or following in stacked)
+        self.results = {result: self._result(result) for result in region.results}
+
+    def _add_carry(self, carry: Tensor, following: Tensor, keep_history: bool) -> None:
+        length, back = self.loop.length, int(self.loop.reverse)
+        places = temporary((length + 1 if keep_history else 2, *carry.shape), carry.dtype)
+        if keep_history:
+            step = sizes.named(self.step)
+            read, written, first, last = step + back, step + 1 - back, length * back, length * (1 - back)
+            self._stacks[carry] = places.sliced(0, back, 1, length)
+            self._stacks[following] = places.sliced(0, 1 - back, 1, length)
+        else:
+            read, written = sizes.named(self.parity), 1 - sizes.named(self.parity)
+            first, last = ((length - 1) % 2, 1) if back else (0, length % 2)
+        self.first.append(places.at(first))
+        self._last.append(places.at(last))
+        self.carries.append((_window(places, read), _window(places, written)))
+        self.writes.append((following, self.carries[-1][1]))
+
+    def _result(self, result: Tensor) -> Expr:
+        value = result.inputs[1]
+        if result.op is FINAL:
+            return load(self._last[self.loop.position(value)])
+        if result.op is TOTAL:
+            wide = FLOAT64 if value.dtype.kind == "f" else value.dtype
+            return cast(load(self.totals.setdefault(value, temporary(value.shape, wide))), value.dtype)
+        if value not in self._stacks:
+            self._stacks[value] = temporary(result.shape, result.dtype)
+            self.writes.append((value, _window(self._stacks[value], sizes.named(self.step))))
+        return load(self._stacks[value])

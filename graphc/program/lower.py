@@ -1,0 +1,195 @@
+"""From an optimised graph to a Program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from graphc.compiler.schedule import Region, Schedule, schedule
+from graphc.graph import sizes
+from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable
+from graphc.primitives import leaves, views
+from graphc.primitives.lookups import SCATTER, TAKE
+from graphc.primitives.loops import AT
+from graphc.primitives.products import MATMUL
+from graphc.primitives.reductions import COMBINE
+from graphc.program import expressions, storing
+from graphc.program.commit import Commit
+from graphc.program.emit import Emitter, temporary
+from graphc.program.expressions import Expr, load
+from graphc.program.fuse import Block
+from graphc.program.loop_storage import LoopStorage
+from graphc.program.memory import Buffer, View
+from graphc.program.program import INTEGERS, Loop, Product, Program
+from graphc.program.tidy import tidy
+
+if TYPE_CHECKING:
+    from graphc.runtime.backend import Step
+
+_MAX_INLINED = 40
+
+
+def lower(step: Step) -> Program:
+    commit = Commit(step.outputs, step.updates)
+    wanted = [*step.outputs, *commit.needs]
+    lowering = _Lowering(storing.read_more_than_once(wanted) | set(commit.needs))
+    inputs = [View.whole(Buffer("input", x.dtype, x.size, x), x.shape) for x in step.inputs]
+    outputs = [View.whole(Buffer("output", y.dtype, y.size), y.shape) for y in step.outputs]
+    lowering.values |= {x: load(view) for x, view in zip(step.inputs, inputs)}
+    lowering.homes |= zip(step.outputs, outputs)
+    lowering.run(schedule(wanted))
+    for y, view in zip(step.outputs, outputs):
+        lowering.write(y, view)
+    homes = {variable: lowering.variable(variable) for variable in step.updates}
+    kernels = commit.kernels(lowering.values, homes, lowering.emit)
+    program = Program(inputs, outputs, lowering.emit.block.items, kernels, lowering.variables)
+    tidy(program)
+    return program
+
+
+class _Lowering:
+    def __init__(self, stored: set[Tensor]) -> None:
+        self.stored = stored
+        self.values: dict[Tensor, Expr] = {}
+        self.homes: dict[Tensor, View] = {}  # where a value is wanted, so that it is made there and not copied
+        self.variables: dict[Variable, Buffer] = {}
+        self.emit = Emitter(Block())
+        self.depth = 0
+
+    def run(self, order: Schedule) -> None:
+        for item in order.items:
+            if isinstance(item, Region):
+                self.loop(item)
+            elif item not in self.values or item.inputs:
+                self.emit.source = item.source
+                self.values[item] = self.node(item)
+
+    def variable(self, variable: Variable) -> View:
+        buffer = self.variables.setdefault(variable, Buffer("variable", variable.dtype, variable.size, variable))
+        return View.whole(buffer, variable.shape)
+
+    def home(self, node: Tensor) -> View:
+        return self.homes.pop(node, None) or temporary(node.shape, node.dtype)
+
+    def write(self, node: Tensor, view: View) -> None:
+        if self.values[node].view != view:
+            self.emit.source = node.source
+            self.emit.store(self.values[node], view)
+
+    def in_memory(self, node: Tensor) -> View:
+        return self.emit.in_memory(self.values[node], node.shape)
+
+    def node(self, node: Tensor) -> Expr:
+        if not node.inputs:
+            return self.leaf(node)
+        if storing.is_index_map(node):
+            return self.index_map(node)
+        args = [self.values[x] for x in node.inputs]
+        if node.op.kind == "elementwise":
+            return self.maybe_store(node, Expr(node.op.name, node.dtype, args, node.attrs.get("failure")))
+        if node.op is TAKE:
+            return self.maybe_store(node, self.lookup(node))
+        if node.op is MATMUL:
+            return self.product(node)
+        if node.op is views.CONCAT:
+            return self.concat(node)
+        if node.op is SCATTER:
+            return self.emit.scatter(args[0], args[1], node.inputs[1].shape, node.shape, node.attrs["combine"])
+        return self.emit.reduce(args[0], node.inputs[0].shape, node.attrs["axes"], COMBINE[node.op])
+
+    def leaf(self, node: Tensor) -> Expr:
+        if isinstance(node, Variable):
+            return load(self.variable(node))
+        if node.op is leaves.LITERAL:
+            return Expr("literal", node.dtype, detail=node.attrs["value"])
+        if node.op is leaves.SIZE:
+            return expressions.integer(node.attrs["size"], ())
+        buffer = INTEGERS if node.op is leaves.IOTA else Buffer("constant", node.dtype, node.size, node)
+        return load(View.whole(buffer, node.shape))
+
+    def maybe_store(self, node: Tensor, expr: Expr) -> Expr:
+        if node in self.stored or node in self.homes or expr.count > _MAX_INLINED:
+            return self.emit.store(expr, self.home(node))
+        return expr
+
+    def index_map(self, node: Tensor) -> Expr:
+        x, attrs = node.inputs[0], node.attrs
+        expr = self.values[x]
+        if node.op is views.RESHAPE:
+            return self.emit.reshape(expr, x.shape, node.shape)
+        if node.op is AT:
+            step = self.values[node.inputs[1]].detail.offset
+            return expr.viewed(lambda view: view.at(step))
+        if node.op is views.TRANSPOSE:
+            return expr.viewed(lambda view: view.permuted(attrs["axes"]))
+        if node.op is views.SLICE:
+            return expr.viewed(lambda view: view.sliced(attrs["axis"], attrs["start"], attrs["step"], attrs["size"]))
+        return expr.viewed(lambda view: view.broadcast(node.shape))  # a broadcast, or a resize
+
+    def lookup(self, node: Tensor) -> Expr:
+        table, indices = self.in_memory(node.inputs[0]), self.values[node.inputs[1]]
+        rest = (0,) * (len(table.shape) - 1)
+        indices = indices.viewed(lambda view: view.laid_out(node.shape, view.strides + rest))
+        return load(table.at(0).broadcast(node.shape), expressions.scaled(indices, table.strides[0], node.shape))
+
+    def concat(self, node: Tensor) -> Expr:
+        whole, axis = self.home(node), node.attrs["axis"]
+        for part, start in zip(node.inputs, node.attrs["starts"]):
+            self.emit.store(self.values[part], whole.sliced(axis, start, 1, part.shape[axis]))
+        return load(whole)
+
+    def product(self, node: Tensor) -> Expr:
+        a, b = map(self.in_memory, node.inputs)
+        *batch, rows, depth = a.shape
+        if depth == 0:
+            return Expr("literal", node.dtype, detail=0.0)
+        if depth == 1:  # an outer product
+            return self.maybe_store(node, _multiplied(a, b, node.shape))
+        if node.shape[-1] == 1 and (a.strides[-1] == 1 or rows == 1):  # a dot product for each row
+            return self.emit.reduce(_multiplied(a, _flipped(b), a.shape), a.shape, [len(batch) + 1], "add")
+        out = self.home(node)
+        if node.shape[-1] == 1:  # one long row makes better use of vectors than one column
+            self.emit.block.append(Product(_flipped(out), _flipped(b), _flipped(a), {node.source}))
+        else:
+            self.emit.block.append(Product(out, a, b, {node.source}))
+        return load(out)
+
+    def loop(self, region: Region) -> None:
+        source, outer = region.results[0].source, self.emit.block
+        storage = LoopStorage(region, self.depth)
+        self.emit.source = source
+        for initial, view in zip(region.loop.initials, storage.first):
+            self.write(initial, view)
+        for total in storage.totals.values():
+            self.emit.store(Expr("literal", total.buffer.dtype, detail=0), total)
+        self.emit.block, self.depth = Block(in_loop=True), self.depth + 1
+        self.body(region, storage)
+        body, self.emit.block, self.depth = self.emit.block.items, outer, self.depth - 1
+        loop = region.loop
+        outer.append(Loop(storage.step, storage.parity, loop.length, loop.reverse, body, storage.carries, {source}))
+        self.values |= storage.results
+
+    def body(self, region: Region, storage: LoopStorage) -> None:
+        self.values[region.loop.step] = load(View.whole(INTEGERS, (), sizes.named(storage.step)))
+        self.values |= {carry: load(read) for carry, (read, _) in zip(region.loop.carries, storage.carries)}
+        own = {item for item in region.body.items if isinstance(item, Tensor)}
+        homes = {node: view for node, view in reversed(storage.writes) if node in own}
+        self.homes |= homes
+        self.run(region.body)
+        for node, view in storage.writes:
+            if node in homes:
+                self.homes.pop(node, None)
+            self.write(node, view)
+        for node, total in storage.totals.items():
+            term = expressions.cast(self.values[node], total.buffer.dtype)
+            self.emit.store(Expr("add", term.dtype, [load(total), term]), total)
+
+
+def _flipped(view: View) -> View:
+    last = len(view.shape) - 1
+    return view.permuted([*range(last - 1), last, last - 1])
+
+
+def _multiplied(a: View, b: View, shape: Sequence[sizes.Dim]) -> Expr:
+    return Expr("multiply", a.buffer.dtype, [load(view.broadcast(tuple(shape))) for view in (a, b)])

@@ -1,0 +1,105 @@
+"""A Program as text, for `explain`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim, Shape
+from graphc.program.memory import Buffer, View
+from graphc.program.program import INTEGERS, ColumnKernel, Item, Kernel, Loop, Product, Sweep, row_shape, sweeps
+
+if TYPE_CHECKING:
+    from graphc.runtime.backend import Step
+
+
+class Explanation(str):
+    """Text that has been printed already, so a prompt or a notebook does not show it again."""
+
+    def __repr__(self) -> str:
+        return ""
+
+
+def _by(shape: Shape) -> str:
+    return " x ".join(f"({size})" if " " in str(size) else str(size) for size in shape) or "1"
+
+
+def title(item: Item) -> str:
+    if isinstance(item, Loop):
+        rows = "" if item.batch is None else f", {item.batch} independent rows"
+        return f"loop {'back ' if item.reverse else ''}over {item.length} steps{rows}"
+    if isinstance(item, Product):
+        batch = f"{_by(item.out.shape[:-2])} of " if len(item.out.shape) > 2 else ""
+        return f"product {batch}[{_by(item.a.shape[-2:])}] @ [{_by(item.b.shape[-2:])}]"
+    if isinstance(item, ColumnKernel):
+        kind = "reduce" if item.sweep.stores[0].shift is None else "scatter"
+        return f"{kind} {_by(item.reduced)} rows of {_by((*item.kept, item.sweep.width))}"
+    return f"kernel {_by(item.rows)} rows of {', '.join(str(sweep.width) for sweep in item.sweeps)}"
+
+
+def lines_of(item: Item) -> str:
+    return ", ".join(map(str, sorted(item.sources)))
+
+
+def flops(item: Item) -> Dim:
+    """Floating-point operations in matrix products."""
+    if isinstance(item, Loop):
+        return item.length * sizes.total(map(flops, item.body))
+    return 2 * sizes.product(item.out.shape) * item.a.shape[-1] if isinstance(item, Product) else 0
+
+
+def elements(kernel: Kernel) -> Dim:
+    """Elementwise operations."""
+    rows = sizes.product(row_shape(kernel) + (kernel.reduced if isinstance(kernel, ColumnKernel) else ()))
+    return rows * sizes.total(sweep.width * (len(sweep.ops) + len(sweep.stores)) for sweep in sweeps(kernel))
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.names: dict[Buffer, str] = {}
+        self.used = Counter[str]()
+
+    def name(self, view: View) -> str:
+        buffer = view.buffer.root
+        if buffer not in self.names:
+            base = (buffer.tensor.name if buffer.tensor is not None else None) or buffer.role.replace("temporary", "t")
+            self.used[base] += 1
+            numbered = buffer.tensor is None or self.used[base] > 1
+            self.names[buffer] = f"{base}{self.used[base]}" if numbered else base
+        return self.names[buffer]
+
+    def items(self, items: Sequence[Item], indent: str) -> Iterator[str]:
+        for item in items:
+            yield f"{indent}{title(item)}    # {lines_of(item)}"
+            if isinstance(item, Loop):
+                yield from self.items(item.body, indent + "  ")
+            elif isinstance(item, Product):
+                yield f"{indent}    {self.name(item.out)} = {self.name(item.a)} @ {self.name(item.b)}"
+            else:
+                yield from (f"{indent}    {self.sweep(sweep)}" for sweep in sweeps(item))
+
+    def sweep(self, sweep: Sweep) -> str:
+        work = Counter(op.name for op in sweep.ops if op.name not in ("load", "literal"))
+        work.update(f"{store.combine}-reduce" for store in sweep.stores if store.combine)
+        steps = ", ".join(name if count == 1 else f"{count} {name}" for name, count in work.items()) or "copy"
+        read = dict.fromkeys(self.name(op.detail) for op in sweep.loads() if op.detail.buffer is not INTEGERS)
+        written = dict.fromkeys(self.name(store.view) for store in sweep.stores)
+        return f"{', '.join(written)} = {{{steps}}}({', '.join(read)})"
+
+
+def describe(step: Step) -> str:
+    program, printer = step.program, _Printer()
+    rewrites = ", ".join(f"{name.replace('_', ' ')} x{count}" for name, count in sorted(step.rewrites.items()))
+    lines = [
+        "inputs: " + ", ".join(f"{printer.name(x)} {x.buffer.dtype}[{_by(x.shape)}]" for x in program.inputs),
+        f"rewrites: {rewrites or 'none'}",
+        f"FLOPs in products: {sizes.total(map(flops, program.compute))}",
+        "compute:",
+        *printer.items(program.compute, "  "),
+        "commit:",
+        *printer.items(program.commit, "  "),
+        "outputs: " + ", ".join(f"{printer.name(y)} {y.buffer.dtype}[{_by(y.shape)}]" for y in program.outputs),
+    ]
+    return "\n".join(lines)

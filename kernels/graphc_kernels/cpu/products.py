@@ -1,0 +1,180 @@
+"""Matrix products: the loops round the register tiles. One module serves every Program of a dtype.
+
+A right operand that is used again and again is packed once, by `pack`. Any other is packed block by block
+as `multiply` reaches it. Each element is summed in the same order however the work is shared out.
+"""
+
+import itertools
+from typing import Generic, NamedTuple, TypeVar
+
+from graphc_kernels.cpu import ir, tiles
+from graphc_kernels.cpu.ir import I64, POINTER, Cell, Function, Value
+from graphc_kernels.cpu.tiles import TILE_ROWS, Tiling
+
+DEPTH_BLOCK = 128  # a panel this deep stays in the first cache
+ROW_BLOCK = 96  # rows that share a pass over a packed operand
+TRANSPOSED_ROW_BLOCK = 768  # rows of a transposed operand that are packed at once
+SCRATCH_BYTES = (DEPTH_BLOCK + 1) * (256 + (TRANSPOSED_ROW_BLOCK + 2 * TILE_ROWS) * 8)
+
+T = TypeVar("T")
+
+
+class Operands(NamedTuple, Generic[T]):
+    """The words of `multiply`. After them come three for each batch axis: its size, and the strides of a and b.
+
+    With `task_rows` 0, a unit of work is one row. Otherwise it is a block of one batch element.
+    """
+
+    a: T
+    b: T
+    c: T
+    a_row: T
+    a_step: T
+    b_step: T
+    b_column: T
+    rows: T
+    depth: T
+    columns: T
+    is_packed: T
+    task_rows: T
+    task_columns: T
+    batch_axes: T
+
+
+def _operands(f: Function) -> Operands[Value]:
+    return Operands(*(f.load(POINTER if i < 3 else I64, f.parameters[0] + 8 * i) for i in range(len(Operands._fields))))
+
+
+def _panel(tiling: Tiling) -> Function:
+    """All rows against one block of a panel. Meanwhile the tiles fetch the next block, a column of lines each."""
+    f = Function([POINTER, I64, I64, I64, I64, POINTER, I64, POINTER, I64, I64, I64, I64, I64, POINTER, I64, I64])
+    a, a_row, a_step, a_tile, height, b, b_step, c, c_row, rows, depth, columns, adds, ahead, step, turn = f.parameters
+    lines = tiling.columns * tiling.dtype.itemsize // 64
+    with f.loop(0, rows.blocks_of(height)) as i:
+        shape = ((rows - i * height).at_most(height) - 1) * tiling.vectors + columns.blocks_of(tiling.lanes) - 1
+        routine = f.load(POINTER, Value(f, POINTER, "@tiles") + shape * 8)
+        fetch = f.select(i < lines, ahead + i * turn, b), f.select(i < lines, step, 0)
+        place = c + i * height * c_row
+        f.call(routine.text, a + i * a_tile, a_row, a_step, b, b_step, place, c_row, depth, columns, adds, *fetch)
+    return f
+
+
+def _block_function() -> tuple[Function, Operands[Value], list[Value]]:
+    """`f(words, a, b, c, rows, first column, last column, scratch)`, with a and c at the block's first row."""
+    f = Function([POINTER, POINTER, POINTER, POINTER, I64, I64, I64, POINTER])
+    return f, _operands(f), f.parameters[1:]
+
+
+def _even_height(rows: Value) -> Value:
+    return rows.blocks_of(rows.blocks_of(TILE_ROWS))
+
+
+def _from_packed(tiling: Tiling) -> Function:
+    f, x, (a, b, c, rows, first, last, _) = _block_function()
+    itemsize = tiling.dtype.itemsize
+    block = rows.blocks_of(rows.blocks_of(ROW_BLOCK)).blocks_of(TILE_ROWS) * TILE_ROWS
+    c_row = x.columns * itemsize
+    with f.loop(0, rows, block) as i, f.loop(first, last, tiling.columns) as j, f.loop(0, x.depth, DEPTH_BLOCK) as k:
+        count, columns = (rows - i).at_most(block), (last - j).at_most(tiling.columns)
+        depth, height, pitch = (x.depth - k).at_most(DEPTH_BLOCK), _even_height(count), tiling.pitch(columns)
+        panel = b + j * x.depth * itemsize + k * pitch
+        left = a + i * x.a_row + k * x.a_step, x.a_row, x.a_step, height * x.a_row, height
+        out = c + i * c_row + j * itemsize, c_row
+        f.call("@panel", *left, panel, pitch, *out, count, depth, columns, k, panel + depth * pitch, 64, depth * 64)
+    return f
+
+
+def _from_unpacked(tiling: Tiling) -> Function:
+    f, x, (a, b, c, rows, first, last, scratch) = _block_function()
+    itemsize = tiling.dtype.itemsize
+    c_row, a_copy = x.columns * itemsize, scratch + DEPTH_BLOCK * 256
+    transposed = x.a_row.equals(itemsize) & (x.a_step >= 256) & (last - first > tiling.columns)
+    with f.loop(0, rows, TRANSPOSED_ROW_BLOCK) as i, f.loop(0, x.depth, DEPTH_BLOCK) as k:
+        count, depth = (rows - i).at_most(TRANSPOSED_ROW_BLOCK), (x.depth - k).at_most(DEPTH_BLOCK)
+        source, height = a + i * x.a_row + k * x.a_step, _even_height(count)
+        with f.when(transposed):
+            f.call("@pack_tiles", a_copy, source, x.a_step, depth, count)
+        copied = a_copy, itemsize, TILE_ROWS * itemsize, (depth + 1) * (TILE_ROWS * itemsize), TILE_ROWS
+        in_place = source, x.a_row, x.a_step, height * x.a_row, height
+        left = [f.select(transposed, f.operand(yes), no) for yes, no in zip(copied, in_place)]
+        with f.loop(first, last, tiling.columns) as j:
+            columns = (last - j).at_most(tiling.columns)
+            panel = b + k * x.b_step + j * x.b_column
+            near = (count <= 2 * TILE_ROWS) | (x.b_step <= 512)  # too little use, or too few conflicts, to pack
+            direct = x.b_column.equals(itemsize) & (columns % tiling.lanes).equals(0) & near
+            with f.when(direct ^ 1):
+                f.call("@pack_panel", scratch, panel, x.b_step, x.b_column, depth, columns)
+            right = f.select(direct, panel, scratch), f.select(direct, x.b_step, tiling.pitch(columns))
+            next_row = b + (k + depth) * x.b_step + first * x.b_column
+            ahead = f.select(j + columns < last, panel + columns * x.b_column, next_row)
+            out = c + i * c_row + j * itemsize, c_row
+            f.call("@panel", *left, *right, *out, count, depth, columns, k, ahead, x.b_step, 64)
+    return f
+
+
+def _multiply(tiling: Tiling) -> Function:
+    f = ir.entry_point()
+    words, begin, end, scratch = f.parameters
+    x, itemsize = _operands(f), tiling.dtype.itemsize
+    routine = f.select(x.is_packed.differs(0), Value(f, POINTER, "@from_packed"), Value(f, POINTER, "@from_unpacked"))
+
+    def block(a: Value, b: Value, c: Value, top: Value, rows: Value, first: Value | int, last: Value) -> None:
+        c = c + top * x.columns * itemsize
+        with f.when(x.depth.equals(0)), f.loop(0, rows) as i, f.loop(first, last) as j:
+            f.store(f.constant(ir.Type.of(tiling.dtype), 0), c + (i * x.columns + j) * itemsize)
+        with f.when(rows > 0):
+            f.call(routine.text, words, a + top * x.a_row, b, c, rows, first, last, scratch)
+
+    with f.when(x.task_rows.equals(0)):
+        block(x.a, x.b, x.c, begin, end - begin, 0, x.columns)
+    with f.when(x.task_rows.differs(0)), f.loop(begin, end) as unit:
+        down, across = x.rows.blocks_of(x.task_rows), x.columns.blocks_of(x.task_columns)
+        element, top, first = (
+            unit // (down * across),
+            unit // across % down * x.task_rows,
+            unit % across * x.task_columns,
+        )
+        a, b = _batch_element(f, x, element)
+        c = x.c + element * x.rows * x.columns * itemsize
+        block(a, b, c, top, (x.rows - top).at_most(x.task_rows), first, (first + x.task_columns).at_most(x.columns))
+    return f
+
+
+def _batch_element(f: Function, x: Operands[Value], element: Value) -> tuple[Value, Value]:
+    """Batch axes are listed innermost first."""
+    rest, a, b = Cell(element), Cell(x.a), Cell(x.b)
+    with f.loop(0, x.batch_axes) as axis:
+        size, *strides = (f.load(I64, f.parameters[0] + (axis * 3 + len(x) + i) * 8) for i in range(3))
+        for cell, stride in zip((a, b), strides):
+            cell.set(cell.get() + rest.get() % size * stride)
+        rest.set(rest.get() // size)
+    return a.get(), b.get()
+
+
+def _pack(tiling: Tiling) -> Function:
+    """Its words are the packed copy's address, b, b_step, b_column, depth and columns. A unit is a panel."""
+    f = ir.entry_point()
+    words, begin, end, _ = f.parameters
+    packed, b, step, column, depth, columns = (f.load(POINTER if i < 2 else I64, words + 8 * i) for i in range(6))
+    with f.loop(begin * tiling.columns, end * tiling.columns, tiling.columns) as j:
+        place = packed + j * depth * tiling.dtype.itemsize
+        f.call("@pack_panel", place, b + j * column, step, column, depth, (columns - j).at_most(tiling.columns))
+    return f
+
+
+def module(tiling: Tiling) -> str:
+    """It exports `multiply` and `pack`."""
+    shapes = itertools.product(range(1, TILE_ROWS + 1), range(1, tiling.vectors + 1))
+    inner = {f"tile{rows}x{vectors}": tiles.tile(tiling, rows, vectors) for rows, vectors in shapes}
+    table = f"@tiles = internal constant [{len(inner)} x ptr] [{', '.join(f'ptr @{name}' for name in inner)}]"
+    inner |= {
+        "pack_panel": tiles.pack_panel(tiling),
+        "pack_tiles": tiles.pack_tiles(tiling),
+        "panel": _panel(tiling),
+        "from_packed": _from_packed(tiling),
+        "from_unpacked": _from_unpacked(tiling),
+    }
+    exported = {"$.multiply": _multiply(tiling), "$.pack": _pack(tiling)}
+    definitions = [f.definition(name, "internal") for name, f in inner.items()]
+    definitions += [f.definition(name) for name, f in exported.items()]
+    return ir.module([table, *definitions], [*inner.values(), *exported.values()])

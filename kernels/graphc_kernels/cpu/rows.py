@@ -1,0 +1,126 @@
+"""Row and column kernels as functions that do a range of their work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim, Shape
+from graphc.primitives.reductions import identity
+from graphc.program.expressions import reshaped
+from graphc.program.program import ColumnKernel, Op, RowKernel, Store, Sweep
+from graphc_kernels.cpu import ir
+from graphc_kernels.cpu.ir import I64, POINTER, Function, Value
+from graphc_kernels.cpu.sweep import SweepWriter
+from graphc_kernels.cpu.target import Target
+from graphc_kernels.cpu.words import Word, Words
+
+_COLUMNS_PER_UNIT = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """The function `name` reads `words`, and does any range of `units`. Each row is an equal run of units."""
+
+    name: str
+    words: list[Word]
+    units: Dim
+
+
+class ModuleWriter:
+    """Collects the functions of one Program."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.names: dict[str, str] = {}
+        self.functions = [_reporter()]
+        self.definitions = [self.functions[0].definition("report", "internal")]
+
+    def add(self, kernel: RowKernel | ColumnKernel) -> Routine:
+        words = Words(ir.entry_point())
+        units = (
+            _write_rows(words, self.target, kernel)
+            if isinstance(kernel, RowKernel)
+            else _write_columns(words, self.target, kernel)
+        )
+        code = words.function.definition("")
+        if code not in self.names:
+            self.names[code] = f"kernel{len(self.names)}"
+            self.functions.append(words.function)
+            self.definitions.append(words.function.definition(f"$.{self.names[code]}"))
+        return Routine(self.names[code], list(words.values), units)
+
+    def text(self) -> str:
+        return ir.module(self.definitions, self.functions)
+
+
+def _reporter() -> Function:
+    """Records a failed check, unless one has failed before: later ones may be its consequence."""
+    f = Function([POINTER, I64, I64])
+    record, value, limit = f.parameters
+    status = f.load(POINTER, record)
+    claim = f"cmpxchg {status}, ptr null, {record} monotonic monotonic"
+    with f.when(f.emit(ir.Type("i1"), f"extractvalue {f.emit(ir.Type('{ptr, i1}'), claim)}, 1")):
+        f.store(value, record + 8)
+        f.store(limit, record + 16)
+    return f
+
+
+def _unravel(words: Words, flat: Value, shape: Shape) -> list[Value]:
+    position = []
+    for size in shape[:0:-1]:
+        position.append(flat % words.size(size))
+        flat = flat // words.size(size)
+    return [flat, *position[::-1]][: len(shape)]
+
+
+def _as_one_row(kernel: RowKernel) -> Sweep | None:
+    """Plain elementwise work on contiguous rows needs no row loop, and wastes no lanes on short rows."""
+    sweep, *others = kernel.sweeps
+    if others or not kernel.rows or any(store.combine for store in sweep.stores):
+        return None
+    return reshaped(sweep, (sizes.product(kernel.rows) * sweep.width,))
+
+
+def _write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
+    f, rows = words.function, sizes.product(kernel.rows)
+    _, begin, end, _ = f.parameters
+    if (flat := _as_one_row(kernel)) is not None:
+        SweepWriter(words, target, flat, []).write(begin, end)
+        return flat.width
+    with f.loop(begin, end) as row:
+        position = _unravel(words, row, kernel.rows)
+        for sweep in kernel.sweeps:
+            if sweep.stores:
+                SweepWriter(words, target, sweep, position).write()
+    return rows
+
+
+def _write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
+    """A unit is a run of columns at one kept position. Neighbouring units are done together, row by row."""
+    f, width = words.function, kernel.sweep.width
+    _, begin, end, _ = f.parameters
+    units = (width + _COLUMNS_PER_UNIT - 1) // _COLUMNS_PER_UNIT
+    each = words.size(units)
+    with f.loop(begin // each, end.blocks_of(each)) as kept:
+        first = f.intrinsic("smax", begin - kept * each, f.constant(I64, 0)) * _COLUMNS_PER_UNIT
+        last = ((end - kept * each) * _COLUMNS_PER_UNIT).at_most(words.size(width))
+        columns: Sequence[Value] = () if width == 1 else (first, last)
+        position = _unravel(words, kept, kernel.kept)
+        with f.loop(0, words.size(kernel.target.shape[-2])) as place:
+            SweepWriter(words, target, _clearing(kernel), [*position, place]).write(*columns)
+        reduced, sweep = _merged_rows(kernel)
+        with f.loop(0, words.size(sizes.product(reduced))) as row:
+            SweepWriter(words, target, sweep, position + _unravel(words, row, reduced), True).write(*columns)
+    return sizes.product(kernel.kept) * units
+
+
+def _clearing(kernel: ColumnKernel) -> Sweep:
+    dtype = kernel.target.buffer.dtype
+    start = Op("literal", dtype, (), identity(str(kernel.sweep.stores[0].combine), dtype))
+    return Sweep(kernel.sweep.width, [start], [Store(kernel.target, 0)])
+
+
+def _merged_rows(kernel: ColumnKernel) -> tuple[Shape, Sweep]:
+    rows = (sizes.product(kernel.reduced),)
+    merged = reshaped(kernel.sweep, (*kernel.kept, *rows, kernel.sweep.width))
+    return (kernel.reduced, kernel.sweep) if merged is None else (rows, merged)

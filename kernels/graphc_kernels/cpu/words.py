@@ -1,0 +1,57 @@
+"""The 64-bit words that a generated function reads its addresses and sizes from."""
+
+from typing import NamedTuple, TypeAlias
+
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim
+from graphc.primitives.elementwise import Failure
+from graphc.program.memory import Buffer, View
+from graphc_kernels.cpu.ir import I64, POINTER, Function, Type, Value
+
+
+class Address(NamedTuple):
+    """Of the element `offset` of a buffer that is not a window."""
+
+    buffer: Buffer
+    offset: Dim = 0
+
+    @staticmethod
+    def of(view: View) -> "Address":
+        whole = view.resolved()
+        return Address(whole.buffer, whole.offset)
+
+
+# A Failure stands for the address of a record: the address of the status word, then a value and a limit.
+# The first check that fails fills in its record, and points the status word to it.
+Word: TypeAlias = Dim | Address | Failure
+
+
+class Words:
+    """Reads each word once, as the function starts. So kernels that differ only in them share their code."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.values: dict[Word, Value] = {}
+        self.locals: dict[Buffer, Value] = {}
+
+    def read(self, word: Word) -> Value:
+        if word not in self.values:
+            f = self.function
+            body, f.lines = f.lines, f.entry
+            type = POINTER if isinstance(word, Address | Failure) else I64
+            self.values[word] = f.load(type, f.parameters[0] + 8 * len(self.values))
+            f.lines = body
+        return self.values[word]
+
+    def size(self, dim: Dim) -> Value:
+        return self.function.constant(I64, dim) if isinstance(dim, int) else self.read(dim)
+
+    def start(self, view: View) -> Value:
+        """The address of a view's first element. Views of one buffer share a word where they can."""
+        buffer, itemsize = view.buffer, view.buffer.dtype.itemsize
+        if buffer.role == "local":
+            if buffer not in self.locals:
+                self.locals[buffer] = self.function.reserve(Type("i8"), sizes.typical(buffer.size) * itemsize + 64)
+            return self.locals[buffer] + self.size(view.offset * itemsize)
+        fixed = sizes.terms(view.offset).get((), 0)
+        return self.read(Address(buffer.root, buffer.start + view.offset - fixed)) + fixed * itemsize

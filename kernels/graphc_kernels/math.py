@@ -1,0 +1,293 @@
+"""The math that every target shares: each elementwise primitive in terms of a few basic ops.
+
+After `in_basic_ops`, a sweep holds only these:
+
+    load, literal, check, where, cast, bitcast      a cast from float to int saturates, and NaN becomes 0
+    add, subtract, multiply, negative               integers wrap
+    divide, fma, sqrt, abs, copysign, floor, ceil, trunc, round     on floats; round takes ties to even
+    less, less_equal, equal, not_equal, and, or, xor
+    shl, ashr, lshr, quotient                       only with amounts and divisors that C allows
+    the names in LIBRARY                            the C library's functions
+
+exp, expm1, log, log1p, tanh and sigmoid are within 4 ulp, and branch-free so that they vectorise.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from graphc.primitives.elementwise import HASH_ROUNDS, HASH_STEP
+from graphc.program.expressions import Numbering
+from graphc.program.program import Op, Sweep
+
+LIBRARY = frozenset(
+    [
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "erf",
+        "pow",
+        "fmod",
+    ]
+)
+
+
+def _binary(name: str, swap: bool = False, compares: bool = False) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
+        a, b = (self.like(other), self) if swap else (self, self.like(other))
+        return a.apply(name, b, dtype=BOOL if compares else None)
+
+    return method
+
+
+class Value:
+    """An op in a list that is being written. Python's operators append more."""
+
+    def __init__(self, ops: Numbering, position: int) -> None:
+        self.ops, self.position = ops, position
+        self.dtype: DType = ops.ops[position].dtype
+
+    def like(self, other: Any) -> Value:
+        if isinstance(other, Value):
+            return other
+        return Value(self.ops, self.ops.add(Op("literal", self.dtype, (), other)))
+
+    def apply(self, name: str, *others: Any, dtype: DType | None = None) -> Value:
+        args = (self.position, *(self.like(other).position for other in others))
+        return Value(self.ops, self.ops.add(Op(name, self.dtype if dtype is None else dtype, args)))
+
+    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swap=True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", swap=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swap=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("ashr")
+    __lt__, __gt__ = _binary("less", compares=True), _binary("less", swap=True, compares=True)
+    __le__, __ge__ = _binary("less_equal", compares=True), _binary("less_equal", swap=True, compares=True)
+    equals, differs = _binary("equal", compares=True), _binary("not_equal", compares=True)
+
+    def __neg__(self) -> Value:
+        return self.apply("negative")
+
+    def __abs__(self) -> Value:
+        return self.apply("abs") if self.dtype.kind == "f" else where(self < 0, -self, self)
+
+    def bits(self) -> Value:
+        return self.apply("bitcast", dtype=INT32 if self.dtype == FLOAT32 else INT64)
+
+    def pick(self, single: Any, double: Any) -> Any:
+        return single if self.dtype == FLOAT32 else double
+
+
+def where(condition: Value, yes: Any, no: Any) -> Value:
+    model: Value = yes if isinstance(yes, Value) else no
+    return condition.apply("where", model.like(yes), model.like(no), dtype=model.dtype)
+
+
+def fma(a: Value, b: Any, c: Any) -> Value:
+    return a.apply("fma", b, c)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Coefficients start with the constant term."""
+    result = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _clamped(x: Value, low: float, high: float) -> Value:
+    """NaN passes through."""
+    x = where(x < low, low, x)
+    return where(x > high, high, x)
+
+
+def _ln2_parts(x: Value) -> tuple[float, float]:
+    """ln 2 as a part with few digits, whose multiples are exact, and the rest."""
+    single, double = (0.693359375, math.log(2) - 0.693359375), (0.6931471803691238, 1.9082149292705877e-10)
+    return single if x.dtype == FLOAT32 else double
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """An integer n and a small p with exp(x) = 2**n * (1 + p). Only the low bits of n are right."""
+    magic = 1.5 * 2.0 ** np.finfo(x.dtype).nmant  # adding it rounds, and leaves the integer in the low bits
+    shifted = fma(x, 1 / math.log(2), magic)
+    n, (high, low) = shifted - magic, _ln2_parts(x)
+    r = fma(n, -low, fma(n, -high, x))
+    tail = _polynomial(r, [1 / math.factorial(k) for k in range(2, x.pick(8, 14))])
+    return shifted.bits(), fma(r * r, tail, r)
+
+
+def _power_of_two(n: Value, like: Value) -> Value:
+    limits = np.finfo(like.dtype)
+    return ((n + (limits.maxexp - 1)) << limits.nmant).apply("bitcast", dtype=like.dtype)
+
+
+def exp(x: Value) -> Value:
+    n, p = _exp_parts(_clamped(x, *x.pick((-104, 89), (-746, 710))))
+    half = n >> 1  # in two steps, because 2**n alone may overflow when the result does not
+    scale = _power_of_two(half, x)
+    return fma(p, scale, scale) * _power_of_two(n - half, x)
+
+
+def expm1(x: Value) -> Value:
+    n, p = _exp_parts(_clamped(x, *x.pick((-20, 89), (-40, 710))))
+    half = _power_of_two(n - 1, x)
+    return where(abs(x) < 1e-20, x, 2 * fma(p, half, half - 0.5))
+
+
+def tanh(x: Value) -> Value:
+    size, limit = abs(x), x.pick(10, 20)
+    n, p = _exp_parts(2 * where(size > limit, limit, size))
+    scale = _power_of_two(n, x)
+    growth = fma(p, scale, scale - 1)
+    return (growth / (growth + 2)).apply("copysign", x)
+
+
+def sigmoid(x: Value) -> Value:
+    n, p = _exp_parts(-_clamped(x, *x.pick((-88.7, 30), (-709.7, 50))))  # at the low end, 2**n is inf
+    return 1 / fma(p + 1, _power_of_two(n, x), 1)
+
+
+def log(x: Value) -> Value:
+    limits, (high, low) = np.finfo(x.dtype), _ln2_parts(x)
+    start = x.like(math.sqrt(0.5)).bits()
+    exponent = (x.bits() - start) >> limits.nmant
+    f = (x.bits() - (exponent << limits.nmant)).apply("bitcast", dtype=x.dtype) - 1  # x = 2**exponent * (1 + f)
+    s = f / (2 + f)
+    tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(x.pick(4, 10))])
+    n = exponent.apply("cast", dtype=x.dtype)
+    result = fma(n, high, f - fma(n, -low, s * (f - tail)))
+    result = where(x < float(limits.tiny), where(x < 0, x.like(math.nan), -math.inf), result)
+    return where(x < math.inf, result, x)
+
+
+def log1p(x: Value) -> Value:
+    u = 1 + x
+    lost = where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)  # what rounding 1 + x dropped
+    return where(u.equals(1), x, log(u) + lost)
+
+
+@functools.cache
+def _fit(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
+    """Coefficients in x - low."""
+    shifted = np.vectorize(lambda t: function(t + low))
+    fitted = np.polynomial.Chebyshev.interpolate(shifted, degree, domain=[0, high - low])
+    return [float(np.float32(c)) for c in fitted.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _erf_excess(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
+
+
+def _log_erfc(x: float) -> float:
+    return math.log(math.erfc(x))
+
+
+def erf(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return x.apply("erf")
+    near = fma(x, _polynomial(x * x, _fit(_erf_excess, 6, 0, 1)), x)
+    n, p = _exp_parts(_polynomial(_clamped(abs(x), 1, 4) - 1, _fit(_log_erfc, 8, 1, 4)))
+    return where(abs(x) < 1, near, fma(p + 1, -_power_of_two(n, x), 1).apply("copysign", x))
+
+
+def maximum(a: Value, b: Value) -> Value:
+    larger = where(a > b, a, b)
+    return where(a.differs(a), a, larger) if a.dtype.kind == "f" else larger
+
+
+def minimum(a: Value, b: Value) -> Value:
+    smaller = where(a < b, a, b)
+    return where(a.differs(a), a, smaller) if a.dtype.kind == "f" else smaller
+
+
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """As NumPy: the remainder has the divisor's sign, and dividing integers by zero gives 0."""
+    if a.dtype.kind == "f":
+        rest = a.apply("fmod", b)
+        whole = (a - rest) / b
+    else:
+        odd = b.equals(0) | b.equals(-1)  # these two can trap
+        whole = where(odd, a * b, a.apply("quotient", where(odd, 1, b)))
+        rest = where(odd, 0, a - whole * b)
+    overshot = rest.differs(0) & ((rest < 0) ^ (b < 0))
+    whole, rest = where(overshot, whole - 1, whole), where(overshot, rest + b, rest)
+    if a.dtype.kind != "f":
+        return whole, rest
+    whole = where(whole.equals(0), a.like(0).apply("copysign", a / b), whole.apply("round"))
+    return where(b.equals(0), a / b, whole), rest.apply("copysign", b)
+
+
+def _shift_fits(amount: Value) -> Value:
+    return (amount >= 0) & (amount < 8 * amount.dtype.itemsize)
+
+
+def shift_left(a: Value, amount: Value) -> Value:
+    return where(_shift_fits(amount), a << (amount & (8 * a.dtype.itemsize - 1)), 0)
+
+
+def shift_right(a: Value, amount: Value) -> Value:
+    return a >> where(_shift_fits(amount), amount, 8 * a.dtype.itemsize - 1)
+
+
+def _signed(bits: int) -> int:
+    return bits - (bits >> 63 << 64)
+
+
+def hash_bits(key: Value, counter: Value) -> Value:
+    bits = key + (counter + 1) * _signed(HASH_STEP)
+    for shift, multiplier in HASH_ROUNDS:
+        bits = (bits ^ bits.apply("lshr", shift)) * _signed(multiplier)
+    return bits
+
+
+_DEFINITIONS: dict[str, Callable[..., Value]] = {
+    "abs": abs,
+    "relu": lambda x: where(x < 0, 0, x),
+    "maximum": maximum,
+    "minimum": minimum,
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "shift_left": shift_left,
+    "shift_right": shift_right,
+    "hash": hash_bits,
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "erf": erf,
+}
+
+
+def in_basic_ops(sweep: Sweep) -> Sweep:
+    ops = Numbering()
+    moved: list[int] = []
+    for op in sweep.ops:
+        args = tuple(moved[arg] for arg in op.args)
+        if op.name in _DEFINITIONS:
+            moved.append(_DEFINITIONS[op.name](*(Value(ops, arg) for arg in args)).position)
+        else:
+            moved.append(ops.add(op._replace(args=args)))
+    stores = [
+        store._replace(value=moved[store.value], shift=None if store.shift is None else moved[store.shift])
+        for store in sweep.stores
+    ]
+    return Sweep(sweep.width, ops.ops, stores)
