@@ -10,6 +10,7 @@ from graphc.bench import harness
 from graphc.bench.harness import Ratio, Result, Settings
 from graphc.bench.process import Engine, count_cores
 from graphc.errors import GraphcError
+from graphc_backends.numba.ceiling import gflops_per_core
 
 OURS = "graphc"
 
@@ -66,11 +67,7 @@ class Outcome:
         return harness.speedup(self.results[OURS], self.results[peer]) if peer and OURS in self.results else None
 
 
-def ceiling(model: Model, cores: int) -> float | None:
-    try:
-        from graphc_backends.numba.ceiling import gflops_per_core
-    except ImportError:
-        return None
+def ceiling(model: Model, cores: int) -> float:
     return gflops_per_core() * cores / (2 if model.dtype == "float64" else 1)
 
 
