@@ -55,7 +55,7 @@ def _vjp(outputs: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tenso
 def _operands(node: Tensor) -> Sequence[Tensor]:
     """The inputs that a gradient can flow to."""
     if node.op is CUSTOM:
-        return (node.inputs[0], *node.inputs[2 : len(node.inputs) // 2 + 1])
+        return node.inputs[2 : len(node.inputs) // 2 + 1]
     return () if node.op is STOP_GRADIENT else node.inputs
 
 
@@ -117,8 +117,7 @@ class _Backward:
 
     def through_node(self, node: Tensor, cotangent: Cotangent) -> None:
         if node.op is CUSTOM:
-            self.add(node.inputs[0], cotangent)
-            for x, value in zip(_operands(node)[1:], _custom_cotangents(node, cotangent.settled())):
+            for x, value in zip(_operands(node), _custom_cotangents(node, cotangent.settled())):
                 self.add(x, Cotangent(value))
             return
         for i, x in enumerate(_operands(node)):

@@ -1,6 +1,5 @@
 """Rewrites that move work out of loops: before them where it needs no carry, after them where it only sums."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from graphc.compiler.batching import for_all_steps, own_step
@@ -12,7 +11,7 @@ from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD, NEGATIVE, SUBTRACT
 from graphc.primitives.lookups import SCATTER, TAKE
-from graphc.primitives.loops import AT, FINAL, LOOP, STACK, TOTAL, Loop, level
+from graphc.primitives.loops import AT, FINAL, LOOP, STACK, TOTAL, Loop, data_flow, level
 from graphc.primitives.products import MATMUL
 from graphc.primitives.reductions import SUM
 from graphc.primitives.views import BROADCAST, RESHAPE, RESIZE, SLICE, TRANSPOSE
@@ -109,11 +108,7 @@ def total_before_linear(node: Tensor) -> Tensor | None:
 
 def drop_dead_carries(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     headers = [node for node in walk.nodes(outputs) if node.op is LOOP]
-    sources: dict[Tensor, list[Tensor]] = defaultdict(list)
-    for loop in map(Loop.of, headers):
-        for carry, *pair in zip(loop.carries, loop.initials, loop.nexts):
-            sources[carry] += pair
-    live = set(walk.postorder(outputs, lambda node: () if node.op is LOOP else sources.get(node, node.inputs)))
+    live = set(walk.postorder(outputs, data_flow(headers)))
     smaller = {}
     for header in headers:
         loop = Loop.of(header)

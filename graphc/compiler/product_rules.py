@@ -13,7 +13,8 @@ from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD
 from graphc.primitives.lookups import ONE_HOT, TAKE, last_writer
-from graphc.primitives.loops import level, scope_of
+from graphc.primitives.loops import data_flow, level, scope_of
+from graphc.primitives.markers import STOP_GRADIENT, VJP
 from graphc.primitives.products import MATMUL
 from graphc.primitives.views import CONCAT, RESHAPE, TRANSPOSE
 
@@ -77,17 +78,32 @@ def split_concatenated_operand(node: Tensor) -> Tensor | None:
 
 def merge_sibling_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     """`h @ Wi`, `h @ Wf` and so on become slices of one product."""
-    families: dict[Tensor, list[Tensor]] = defaultdict(list)
-    for node in filter(_applies_weights, walk.nodes(outputs)):
-        families[node.inputs[0]].append(node)
+    nodes = walk.nodes(outputs)
+    products = list(filter(_applies_weights, nodes))
+    # Merged with one that gets a gradient, a product that gets none would be given zeros, and 0 * inf is NaN.
+    reached = _reached_by_gradients(nodes) if products else []
+    families: dict[tuple[Tensor, tuple[bool, ...]], list[Tensor]] = defaultdict(list)
+    for node in products:
+        families[node.inputs[0], tuple(node in each for each in reached)].append(node)
     merged: dict[Tensor, Tensor] = {}
-    for rows, siblings in families.items():
+    for (rows, _), siblings in families.items():
         if len(siblings) > 1:
             with deriving(siblings[0].source):
                 whole = MATMUL(rows, views.concat([node.inputs[1] for node in siblings], 1))
                 starts = itertools.accumulate((node.shape[1] for node in siblings), initial=0)
                 merged |= {x: views.narrow(whole, 1, start, x.shape[1]) for x, start in zip(siblings, starts)}
     return merged
+
+
+def _reached_by_gradients(nodes: Sequence[Tensor]) -> list[set[Tensor]]:
+    """For each gradient that is still to be taken, the nodes that it can flow to."""
+    sources = data_flow(nodes)
+
+    def floating_sources(node: Tensor) -> list[Tensor]:
+        return [] if node.op is STOP_GRADIENT else [x for x in sources(node) if x.dtype.kind == "f"]
+
+    requests = {node.inputs[: node.attrs["count"]] for node in nodes if node.op is VJP}
+    return [set(walk.postorder(outputs, floating_sources)) for outputs in requests]
 
 
 @rule(MATMUL)

@@ -1,13 +1,9 @@
-"""`cond` and `while_loop`: computing a value, and keeping it only if a condition holds.
-
-Work that is not wanted still runs, but it is sealed off. Its checks pass, its updates keep the old value,
-and every gradient that leaves it goes through a gate.
-"""
+"""`cond` and `while_loop`: computing a value, and keeping it only if a condition holds."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphc.compiler.sealing import sealed
+from graphc.control.closures import sealed
 from graphc.control.scan import scan
 from graphc.errors import DTypeError, GraphcError, ShapeError
 from graphc.graph import tree
@@ -76,4 +72,4 @@ def _as_condition(value: Any, what: str) -> Tensor:
 
 def _when(wanted: Tensor, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     start = next_serial()
-    return sealed(function(*arguments), wanted, start)
+    return sealed(function(*arguments), start, wanted)

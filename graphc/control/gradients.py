@@ -4,15 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from graphc.control.closures import rewired
 from graphc.errors import DTypeError, GraphcError, ShapeError
-from graphc.graph import context, tree, walk
+from graphc.graph import context, tree
 from graphc.graph.tensor import Tensor, next_serial
 from graphc.ops import operands
 from graphc.ops.operands import as_tensor
 from graphc.primitives import views
 from graphc.primitives.leaves import literal
 from graphc.primitives.loops import new_argument, new_serial
-from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT, VJP
+from graphc.primitives.markers import CUSTOM, GRADIENT, VJP
 
 
 def grad(scalar: Any, wrt: Any) -> Any:
@@ -67,33 +68,48 @@ def custom_grad(function: Callable[..., tuple[Any, Callable[[Any], Any]]]) -> Ca
 
     @functools.wraps(function)
     def with_gradient(*arguments: Any, **options: Any) -> Any:
-        inputs = [as_tensor(x) for x in tree.leaves(arguments)]
+        inputs = [_alias(as_tensor(x)) for x in tree.leaves(arguments)]
         start = next_serial()
-        stopped = [STOP_GRADIENT(x) for x in inputs]
-        pair = function(*tree.refill(arguments, stopped), **options)
+        pair = function(*tree.refill(arguments, inputs), **options)
         if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
             raise GraphcError("a function under custom_grad must return (result, backward)")
-        result = tree.map_leaves(as_tensor, pair[0])
+        result, backward = tree.map_leaves(as_tensor, pair[0]), pair[1]
         outputs = tree.leaves(result)
-        # The backward graph reads the real inputs, so that it can be differentiated again. Each is a node of
-        # its own, so that a gradient taken there sees only that argument.
-        real = {stop: views.RESHAPE(x, shape=x.shape) for stop, x in zip(stopped, inputs)}
 
         def attach(position: int, output: Tensor) -> Tensor:
+            copy, others = _with_aliases(output, start, set(inputs))
             placeholder = new_argument(new_serial(), output.shape, output.dtype)
             seeds = [placeholder if i == position else views.full(y.shape, 0, y.dtype) for i, y in enumerate(outputs)]
             with context.tracing(placeholder):
-                pulled = _argument_cotangents(pair[1](tree.refill(result, seeds)), arguments, inputs)
-            pulled = walk.replace(pulled, real, lambda node: node.serial > start)
-            return CUSTOM(output, placeholder, *inputs, *pulled)
+                pulled = _argument_cotangents(backward(tree.refill(result, seeds)), arguments, inputs)
+                pulled += vjp(copy, others, placeholder)
+            return CUSTOM(output, placeholder, *inputs, *others, *pulled)
 
         return tree.refill(result, (attach(i, y) if y.dtype.kind == "f" else y for i, y in enumerate(outputs)))
 
     return with_gradient
 
 
+def _alias(x: Tensor) -> Tensor:
+    """`x` as a node of its own, so that a gradient with respect to it counts only what reads that node."""
+    return views.RESHAPE(x, shape=x.shape)
+
+
+def _with_aliases(output: Tensor, start: int, arguments: set[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """A copy of `output` that reads what its function closes over through aliases, and those aliases."""
+    aliases: list[Tensor] = []
+
+    def wrap(x: Tensor) -> Tensor:
+        if x in arguments:
+            return x
+        aliases.append(_alias(x))
+        return aliases[-1]
+
+    return rewired(output, start, wrap), aliases
+
+
 def _argument_cotangents(returned: Any, arguments: tuple[Any, ...], inputs: list[Tensor]) -> list[Tensor]:
-    wrapped = isinstance(returned, tuple | list) and len(tree.leaves(arguments)) == 1
+    wrapped = isinstance(returned, tuple | list) and not isinstance(arguments[0], tuple | list)
     parts = returned if len(arguments) > 1 or wrapped else (returned,)
     try:
         found = tree.leaves_like(arguments, parts)

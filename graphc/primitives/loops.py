@@ -13,7 +13,8 @@ Each loop has a scope number, and an inner loop's is always higher than those of
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphc.graph import walk
@@ -106,6 +107,15 @@ class Loop(NamedTuple):
 
     def node(self) -> Tensor:
         return LOOP(self.step, *self.carries, *self.initials, *self.nexts, reverse=self.reverse)
+
+
+def data_flow(nodes: Iterable[Tensor]) -> Callable[[Tensor], Sequence[Tensor]]:
+    """What each of `nodes` is computed from. Unlike its inputs, this tells the carries of one loop apart."""
+    sources: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for loop in (Loop.of(node) for node in nodes if node.op is LOOP):
+        for carry, *pair in zip(loop.carries, loop.initials, loop.nexts):
+            sources[carry] += pair
+    return lambda node: () if node.op is LOOP else sources.get(node, node.inputs)
 
 
 def _like_value(loop: Tensor, value: Tensor) -> tuple[Shape, DType]:
