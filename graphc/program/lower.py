@@ -10,6 +10,7 @@ from graphc.graph import sizes
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives import leaves, views
+from graphc.primitives.host import HOST_CALL
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT
 from graphc.primitives.products import MATMUL
@@ -21,7 +22,7 @@ from graphc.program.expressions import Expr, load
 from graphc.program.fuse import Block
 from graphc.program.loop_storage import LoopStorage
 from graphc.program.memory import Buffer, View
-from graphc.program.program import INTEGERS, Loop, Product, Program
+from graphc.program.program import INTEGERS, HostCall, Loop, Product, Program
 from graphc.program.tidy import tidy
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class _Lowering:
         for item in order.items:
             if isinstance(item, Region):
                 self.loop(item)
-            elif item not in self.values or item.inputs:
+            elif item not in self.values or item.op.kind != "leaf":
                 self.emit.source = item.source
                 self.values[item] = self.node(item)
 
@@ -81,7 +82,7 @@ class _Lowering:
         return self.emit.in_memory(self.values[node], node.shape)
 
     def node(self, node: Tensor) -> Expr:
-        if not node.inputs:
+        if node.op.kind == "leaf":
             return self.leaf(node)
         if storing.is_index_map(node):
             return self.index_map(node)
@@ -94,6 +95,8 @@ class _Lowering:
             return self.product(node)
         if node.op is views.CONCAT:
             return self.concat(node)
+        if node.op is HOST_CALL:
+            return self.host_call(node)
         if node.op is SCATTER:
             return self.emit.scatter(args[0], args[1], node.inputs[1].shape, node.shape, node.attrs["combine"])
         return self.emit.reduce(args[0], node.inputs[0].shape, node.attrs["axes"], COMBINE[node.op])
@@ -153,6 +156,12 @@ class _Lowering:
             self.emit.block.append(Product(_flipped(out), _flipped(b), _flipped(a), {node.source}))
         else:
             self.emit.block.append(Product(out, a, b, {node.source}))
+        return load(out)
+
+    def host_call(self, node: Tensor) -> Expr:
+        inputs = [self.emit.store(self.values[x], temporary(x.shape, x.dtype)).detail for x in node.inputs]
+        out = self.home(node)
+        self.emit.block.append(HostCall(node.attrs["function"], inputs, out, {node.source}))
         return load(out)
 
     def loop(self, region: Region) -> None:

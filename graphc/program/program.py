@@ -98,6 +98,19 @@ class Product:
 
 
 @dataclass(eq=False)
+class HostCall:
+    """`out = function(shape of out, *copies of the inputs)`, in Python. All the views are contiguous.
+
+    An exception in it fails the call, as a check does. Once a check has failed, it is not called.
+    """
+
+    function: Callable[..., Any]
+    inputs: list[View]
+    out: View
+    sources: set[Source]
+
+
+@dataclass(eq=False)
 class Loop:
     """Runs `body` with the name `step` going from 0 to `length` - 1, or back; `parity` is `step` % 2.
 
@@ -115,7 +128,7 @@ class Loop:
     batch: Dim | None = None
 
 
-Kernel: TypeAlias = RowKernel | ColumnKernel | Product
+Kernel: TypeAlias = RowKernel | ColumnKernel | Product | HostCall
 Item: TypeAlias = Kernel | Loop
 
 
@@ -159,12 +172,16 @@ def row_shape(kernel: Kernel) -> Shape:
     """The axes along which a kernel's work is independent. For a single product, those of its rows."""
     if isinstance(kernel, Product):
         return kernel.out.shape[:-2] or kernel.out.shape[:1]
+    if isinstance(kernel, HostCall):
+        return ()
     return kernel.rows if isinstance(kernel, RowKernel) else kernel.kept
 
 
 def accesses(item: Item) -> list[Access]:
     if isinstance(item, Loop):
         return [access for kernel in kernels(item.body) for access in accesses(kernel)]
+    if isinstance(item, HostCall):
+        return [*(Access(view, 0, False) for view in item.inputs), Access(item.out, 0, True)]
     lead = len(row_shape(item))
     if isinstance(item, Product):
         shared = len(item.out.shape) == 2

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim, Shape
 from graphc.program.memory import Buffer, View
-from graphc.program.program import INTEGERS, ColumnKernel, Item, Kernel, Loop, Product, Sweep, row_shape, sweeps
+from graphc.program.program import (
+    INTEGERS,
+    ColumnKernel,
+    HostCall,
+    Item,
+    Kernel,
+    Loop,
+    Product,
+    Sweep,
+    row_shape,
+    sweeps,
+)
 
 if TYPE_CHECKING:
     from graphc.runtime.backend import Step
@@ -33,6 +44,8 @@ def title(item: Item) -> str:
     if isinstance(item, Product):
         batch = f"{_by(item.out.shape[:-2])} of " if len(item.out.shape) > 2 else ""
         return f"product {batch}[{_by(item.a.shape[-2:])}] @ [{_by(item.b.shape[-2:])}]"
+    if isinstance(item, HostCall):
+        return "call to Python"
     if isinstance(item, ColumnKernel):
         kind = "reduce" if item.sweep.stores[0].shift is None else "scatter"
         return f"{kind} {_by(item.reduced)} rows of {_by((*item.kept, item.sweep.width))}"
@@ -57,7 +70,8 @@ def elements(kernel: Kernel) -> Dim:
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, notes: Mapping[Loop, str]) -> None:
+        self.notes = notes
         self.names: dict[Buffer, str] = {}
         self.used = Counter[str]()
 
@@ -74,6 +88,7 @@ class _Printer:
         for item in items:
             yield f"{indent}{title(item)}    # {lines_of(item)}"
             if isinstance(item, Loop):
+                yield from [f"{indent}  ({self.notes[item]})"] if item in self.notes else []
                 yield from self.items(item.body, indent + "  ")
             elif isinstance(item, Product):
                 yield f"{indent}    {self.name(item.out)} = {self.name(item.a)} @ {self.name(item.b)}"
@@ -89,8 +104,9 @@ class _Printer:
         return f"{', '.join(written)} = {{{steps}}}({', '.join(read)})"
 
 
-def describe(step: Step) -> str:
-    program, printer = step.program, _Printer()
+def describe(step: Step, executor: object = None) -> str:
+    """An executor may have a method `notes`, which says how it runs each loop."""
+    program, printer = step.program, _Printer(getattr(executor, "notes", dict)())
     rewrites = ", ".join(f"{name.replace('_', ' ')} x{count}" for name, count in sorted(step.rewrites.items()))
     lines = [
         "inputs: " + ", ".join(f"{printer.name(x)} {x.buffer.dtype}[{_by(x.shape)}]" for x in program.inputs),

@@ -4,14 +4,14 @@ import functools
 
 import numpy as np
 
-from graphc.errors import GraphcError
 from graphc.graph.dtypes import DType
 from graphc.graph.variable import Variable
 from graphc.primitives.elementwise import Failure
 from graphc.program import arena
 from graphc.program.memory import Buffer
-from graphc.program.program import Product, Program, accesses, kernels
+from graphc.program.program import ColumnKernel, HostCall, Product, Program, RowKernel, accesses, kernels
 from graphc_backends.numba import costs
+from graphc_backends.numba.callbacks import Callback
 from graphc_backends.numba.native import Library
 from graphc_backends.numba.phases import Phases
 from graphc_kernels.cpu import products
@@ -25,7 +25,9 @@ class Code:
         self.program, self.threads, self.target = program, threads, host()
         self.kernels = list(kernels([*program.compute, *program.commit]))
         writer = ModuleWriter(self.target)
-        self.routines = {kernel: writer.add(kernel) for kernel in self.kernels if not isinstance(kernel, Product)}
+        self.routines = {
+            kernel: writer.add(kernel) for kernel in self.kernels if isinstance(kernel, RowKernel | ColumnKernel)
+        }
         self.text = writer.text()
         self.library = Library.of(self.text)
         for kernel in self.kernels:
@@ -39,6 +41,8 @@ class Code:
         used = {access.view.buffer for kernel in self.kernels for access in accesses(kernel)}
         self.arrays = {buffer: _array_of(buffer) for buffer in used if buffer.role in ("variable", "constant")}
         self._prepare_checks()
+        calls = [kernel for kernel in self.kernels if isinstance(kernel, HostCall)]
+        self.callbacks = {call: Callback(call, self.status.any, self._fail) for call in calls}
 
     @staticmethod
     @functools.cache
@@ -49,14 +53,20 @@ class Code:
         words = (word for routine in self.routines.values() for word in routine.words)
         failures = dict.fromkeys(word for word in words if isinstance(word, Failure))
         self.status = np.zeros(1, np.int64)
+        self._raised: list[BaseException] = []
         self._records = {failure: np.array([self.status.ctypes.data, 0, 0], np.int64) for failure in failures}
 
     def record_address(self, failure: Failure) -> int:
         address: int = self._records[failure].ctypes.data
         return address
 
-    def failure(self) -> GraphcError:
-        """The error for the check that the status word points to."""
+    def _fail(self, error: BaseException) -> None:
+        self.status[0], self._raised[:] = 1, [error]
+
+    def failure(self) -> BaseException:
+        """What a callback raised, or else the error for the check that the status word points to."""
+        if self._raised:
+            return self._raised.pop()
         failure = next(each for each in self._records if self.record_address(each) == self.status[0])
         return failure.exception(*self._records[failure][1:])
 

@@ -12,7 +12,7 @@ from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
 from graphc.program.memory import Buffer
-from graphc.program.program import Item, Kernel, Loop, Product, kernels
+from graphc.program.program import HostCall, Item, Kernel, Loop, Product, kernels
 from graphc_backends.numba import costs
 from graphc_backends.numba import layout as at
 from graphc_backends.numba.phases import Pack, Phase
@@ -135,6 +135,8 @@ class PlanWriter:
         """A function, its words and its units of work. A product is cut into blocks if `threads` share it."""
         if isinstance(kernel, Product):
             return self.product(kernel, threads)
+        if isinstance(kernel, HostCall):
+            return self.code.callbacks[kernel].address, self.code.callbacks[kernel].words, 1
         routine = self.code.routines[kernel]
         return self.code.library.address(routine.name), routine.words, self.value(routine.units)
 

@@ -1,0 +1,48 @@
+"""Calls from the middle of a plan back into Python."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from graphc.graph.dtypes import Array
+from graphc.program.memory import View
+from graphc.program.program import HostCall
+from graphc_backends.numba import layout as at
+from graphc_backends.numba.pool import shared_pool
+from graphc_kernels.cpu.words import Address, Word
+
+_ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64), *[ctypes.c_int64] * 3)
+
+
+class Callback:
+    """Looks like a kernel to the scheduler. `fail` gets any exception, which cannot pass through native code."""
+
+    def __init__(self, call: HostCall, failed: Callable[[], bool], fail: Callable[[BaseException], None]) -> None:
+        self.views = [*call.inputs, call.out]
+        self.words: list[Word] = [word for view in self.views for word in (Address.of(view), *view.shape)]
+
+        def run(words: Any, *_: int) -> None:
+            try:
+                *inputs, out = self._arrays(iter(words[: len(self.words)]))
+                registers = shared_pool().workspaces[0][: at.REGISTERS]
+                saved = registers.copy()  # the function may call another compiled one
+                try:
+                    out[...] = 0 if failed() else call.function(out.shape, *(array.copy() for array in inputs))
+                finally:
+                    registers[:] = saved
+            except BaseException as error:
+                fail(error)
+
+        self._thunk = _ENTRY_POINT(run)
+        self.address = ctypes.cast(self._thunk, ctypes.c_void_p).value or 0
+
+    def _arrays(self, words: Iterator[int]) -> list[Array]:
+        return [_array_at(next(words), [next(words) for _ in view.shape], view) for view in self.views]
+
+
+def _array_at(address: int, shape: list[int], view: View) -> Array:
+    dtype = view.buffer.dtype
+    return np.ndarray(shape, dtype, (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address))
