@@ -12,9 +12,9 @@ from graphc.bench import table
 from graphc.bench.harness import Settings
 from graphc.bench.process import count_cores
 from graphc.errors import GraphcError
-from graphc.runtime.backend import BUILT_IN
 
 BASELINE = "numba"
+DEFAULT_BACKENDS = ("numpy", BASELINE)  # those that run on any machine
 
 Rounds = Annotated[int, typer.Option(min=1, help="How many bursts each engine runs.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Limit every engine to this many cores.")]
@@ -39,7 +39,7 @@ def bench(
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw a chart, such as bench.png.")] = None,
 ) -> None:
     """Time the backends side by side on a character-level LSTM's training step."""
-    sizes, chosen = _sizes(hidden), sides.precisions(backends or BUILT_IN, precision)
+    sizes, chosen = _sizes(hidden), sides.precisions(backends or DEFAULT_BACKENDS, precision)
     if plot:
         plotting.check(plot)
     measurements = {}
