@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from graphc.graph.sizes import Dim
 from graphc.program.memory import Buffer
@@ -32,15 +32,18 @@ class Lifetimes:
             self.dead[last].append(buffer)
         self.count = len(stages)
 
-    def place(self, value: Callable[[Dim], int]) -> tuple[dict[Buffer, int], int]:
-        """Each buffer's offset and the arena's size, in bytes, for one binding of the named sizes."""
+    def place(
+        self, value: Callable[[Dim], int], resized: Mapping[Buffer, int] | None = None
+    ) -> tuple[dict[Buffer, int], int]:
+        """Each buffer's offset and the arena's size, in bytes, for one binding. `resized` overrides some sizes."""
         space = _FreeSpace()
         offsets: dict[Buffer, int] = {}
         taken: dict[Buffer, int] = {}
         for position in range(self.count):
             for buffer in self.born.get(position, ()):
                 # Always some slack, so that buffers of equal size do not fall on the same cache sets.
-                taken[buffer] = (value(buffer.size) * buffer.dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
+                size = (resized or {}).get(buffer) or value(buffer.size) * buffer.dtype.itemsize
+                taken[buffer] = (size // _ALIGNMENT + 1) * _ALIGNMENT
                 offsets[buffer] = space.take(taken[buffer])
             for buffer in self.dead.get(position, ()):
                 space.release(offsets[buffer], taken[buffer])

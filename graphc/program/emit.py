@@ -1,5 +1,7 @@
 """Turning expressions into sweeps and kernels: stores, reductions and scatters."""
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from graphc.graph import sizes
@@ -12,6 +14,8 @@ from graphc.program.fuse import Block
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel
 
+_FEW_TERMS = 4
+_UNROLLED_OPS = 100
 _SHORT_ROW = 32
 _FEW_ELEMENTS = 4096
 
@@ -56,10 +60,21 @@ class Emitter:
         if any(shape[axis] == 0 for axis in axes):
             return Expr("literal", expr.dtype, detail=identity(combine, expr.dtype))
         left = [axis for axis in sorted(axes) if shape[axis] != 1]
+        count = sizes.product(shape[axis] for axis in left)
+        if isinstance(count, int) and count <= _FEW_TERMS and count * expr.count <= _UNROLLED_OPS:
+            return self._unrolled(expr, shape, left, combine)
         while left and all(size == 1 for size in shape[left[-1] + 1 :]):
             expr, done = self._along_rows(expr, shape, left, combine)
             shape, left = (*shape[:done], *(1,) * (len(shape) - done)), [axis for axis in left if axis < done]
         return self._across_rows(expr, shape, left, combine) if left else expr
+
+    def _unrolled(self, expr: Expr, shape: Shape, axes: Sequence[int], combine: str) -> Expr:
+        """A reduction of a few terms, as in pooling, is elementwise work on slices."""
+        for axis in axes:
+            terms = [expr.viewed(operator.methodcaller("sliced", axis, i, 1, 1)) for i in range(int(shape[axis]))]
+            expr = functools.reduce(lambda a, b: Expr(combine, a.dtype, [a, b]), terms)
+        result = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+        return self.store(expr, temporary(result, expr.dtype))
 
     def _along_rows(self, expr: Expr, shape: Shape, axes: Sequence[int], combine: str) -> tuple[Expr, int]:
         """Reduce the last of `axes`, with those just before it if rows would be short. Gives the first one done."""
@@ -68,7 +83,7 @@ class Emitter:
         while first - 1 in axes:
             width, count = (sizes.typical(sizes.product(shape[start:])) for start in (first, first - 1))
             wider = (*shape[: first - 1], sizes.product(shape[first - 1 :]))
-            merged = expr.with_views(lambda view, wider=wider: view.reshaped(wider))  # type: ignore[misc]
+            merged = expr.with_views(operator.methodcaller("reshaped", wider))
             if merged is None or (width >= _SHORT_ROW and count > _FEW_ELEMENTS):
                 break
             rows, first = merged, first - 1

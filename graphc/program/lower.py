@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphc.compiler.schedule import Region, Schedule, schedule
 from graphc.graph import sizes
+from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives import leaves, views
 from graphc.primitives.host import HOST_CALL
 from graphc.primitives.lookups import SCATTER, TAKE
-from graphc.primitives.loops import AT
+from graphc.primitives.loops import AT, TOTAL
 from graphc.primitives.products import MATMUL
 from graphc.primitives.reductions import COMBINE
 from graphc.program import expressions, storing
@@ -22,6 +24,7 @@ from graphc.program.expressions import Expr, load
 from graphc.program.fuse import Block
 from graphc.program.loop_storage import LoopStorage
 from graphc.program.memory import Buffer, View
+from graphc.program.order import in_order
 from graphc.program.program import INTEGERS, HostCall, Loop, Product, Program
 from graphc.program.tidy import tidy
 
@@ -34,7 +37,7 @@ _MAX_INLINED = 40
 def lower(step: Step) -> Program:
     commit = Commit(step.outputs, step.updates)
     wanted = [*step.outputs, *commit.needs]
-    lowering = _Lowering(storing.read_more_than_once(wanted) | set(commit.needs))
+    lowering = _Lowering(storing.count_reads(wanted) | dict.fromkeys(commit.needs, math.inf))
     inputs = [View.whole(Buffer("input", x.dtype, x.size, x), x.shape) for x in step.inputs]
     outputs = [View.whole(Buffer("output", y.dtype, y.size), y.shape) for y in step.outputs]
     lowering.values |= {x: load(view) for x, view in zip(step.inputs, inputs)}
@@ -50,8 +53,8 @@ def lower(step: Step) -> Program:
 
 
 class _Lowering:
-    def __init__(self, stored: set[Tensor]) -> None:
-        self.stored = stored
+    def __init__(self, reads: dict[Tensor, float]) -> None:
+        self.reads = reads
         self.values: dict[Tensor, Expr] = {}
         self.homes: dict[Tensor, View] = {}  # where a value is wanted, so that it is made there and not copied
         self.variables: dict[Variable, Buffer] = {}
@@ -59,7 +62,7 @@ class _Lowering:
         self.depth = 0
 
     def run(self, order: Schedule) -> None:
-        for item in order.items:
+        for item in in_order(order, self.reads):
             if isinstance(item, Region):
                 self.loop(item)
             elif item not in self.values or item.op.kind != "leaf":
@@ -112,7 +115,9 @@ class _Lowering:
         return load(View.whole(buffer, node.shape))
 
     def maybe_store(self, node: Tensor, expr: Expr) -> Expr:
-        if node in self.stored or node in self.homes or expr.count > _MAX_INLINED:
+        reads = self.reads.get(node, 1)
+        worth_storing = reads == math.inf or (reads > 1 and not storing.is_cheap(expr))
+        if worth_storing or node in self.homes or expr.count > _MAX_INLINED:
             return self.emit.store(expr, self.home(node))
         return expr
 
@@ -137,9 +142,17 @@ class _Lowering:
         return load(table.at(0).broadcast(node.shape), expressions.scaled(indices, table.strides[0], node.shape))
 
     def concat(self, node: Tensor) -> Expr:
-        whole, axis = self.home(node), node.attrs["axis"]
+        axis = node.attrs["axis"]
+        runs: list[tuple[Expr, Dim, Dim]] = []  # a value, its start and its size
         for part, start in zip(node.inputs, node.attrs["starts"]):
-            self.emit.store(self.values[part], whole.sliced(axis, start, 1, part.shape[axis]))
+            longer = _continued(runs[-1][0].view, self.values[part].view, axis) if runs else None
+            if longer is None:
+                runs.append((self.values[part], start, part.shape[axis]))
+            else:
+                runs[-1] = (load(longer), runs[-1][1], longer.shape[axis])
+        whole = self.home(node)
+        for value, start, size in runs:
+            self.emit.store(value, whole.sliced(axis, start, 1, size))
         return load(whole)
 
     def product(self, node: Tensor) -> Expr:
@@ -178,6 +191,9 @@ class _Lowering:
         loop = region.loop
         outer.append(Loop(storage.step, storage.parity, loop.length, loop.reverse, body, storage.carries, {source}))
         self.values |= storage.results
+        for result in region.results:
+            if result.op is TOTAL:  # narrowed at once, by whichever thread summed it
+                self.values[result] = self.emit.store(self.values[result], self.home(result))
 
     def body(self, region: Region, storage: LoopStorage) -> None:
         self.values[region.loop.step] = load(View.whole(INTEGERS, (), sizes.named(storage.step)))
@@ -195,10 +211,19 @@ class _Lowering:
             self.emit.store(Expr("add", term.dtype, [load(total), term]), total)
 
 
+def _continued(first: View | None, second: View | None, axis: int) -> View | None:
+    """One view for both, if the second goes on in memory where the first ends, as a convolution's slices do."""
+    if first is None or second is None or (first.buffer, first.strides) != (second.buffer, second.strides):
+        return None
+    if first.strides[axis] == 0 or second.offset != first.offset + first.shape[axis] * first.strides[axis]:
+        return None
+    return first.sliced(axis, 0, 1, first.shape[axis] + second.shape[axis])
+
+
 def _flipped(view: View) -> View:
     last = len(view.shape) - 1
     return view.permuted([*range(last - 1), last, last - 1])
 
 
-def _multiplied(a: View, b: View, shape: Sequence[sizes.Dim]) -> Expr:
+def _multiplied(a: View, b: View, shape: Sequence[Dim]) -> Expr:
     return Expr("multiply", a.buffer.dtype, [load(view.broadcast(tuple(shape))) for view in (a, b)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -189,3 +190,11 @@ def accesses(item: Item) -> list[Access]:
     reads = [Access(op.detail, 0 if op.args else lead, False) for sweep in sweeps(item) for op in sweep.loads()]
     written = [item.target] if isinstance(item, ColumnKernel) else [s.view for each in item.sweeps for s in each.stores]
     return reads + [Access(view, lead, True) for view in written]
+
+
+def users_of(program: Program) -> dict[Buffer, set[Kernel]]:
+    users: dict[Buffer, set[Kernel]] = defaultdict(set)
+    for kernel in kernels([*program.compute, *program.commit]):
+        for access in accesses(kernel):
+            users[access.view.buffer.root].add(kernel)
+    return users

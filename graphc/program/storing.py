@@ -11,14 +11,20 @@ from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import AT, level
 from graphc.primitives.products import MATMUL
 from graphc.primitives.views import BROADCAST, CONCAT, SLICE
+from graphc.program.expressions import Expr
+from graphc.program.program import INTEGERS
+
+_QUICK_OPS = frozenset(
+    ["add", "subtract", "multiply", "negative", "relu", "cast", "where", "less", "less_equal", "equal", "not_equal"]
+)
 
 
 def is_index_map(node: Tensor) -> bool:
     return node.op is AT or (node.op.kind == "view" and node.op is not CONCAT)
 
 
-def read_more_than_once(outputs: Sequence[Tensor]) -> set[Tensor]:
-    """The nodes to store because their elements are each used several times, or are needed in memory."""
+def count_reads(outputs: Sequence[Tensor]) -> dict[Tensor, float]:
+    """The nodes whose elements are used more than once, and how often: inf for those that must be in memory."""
     reads: dict[Tensor, float] = defaultdict(float)
     for output in outputs:
         reads[output] += 1
@@ -27,7 +33,17 @@ def read_more_than_once(outputs: Sequence[Tensor]) -> set[Tensor]:
             reads[node] = math.inf
         for i, x in _distinct_inputs(node):
             reads[x] += _reads_by(node, i, reads[node])
-    return {node for node, count in reads.items() if count > 1.001}
+    return {node: count for node, count in reads.items() if count > 1.001}
+
+
+def is_cheap(expr: Expr) -> bool:
+    """Whether computing a value again, such as `x - mean`, beats storing it and reading it back."""
+    parts = walk.postorder([expr], lambda part: part.args)
+    loads = [part.detail for part in parts if part.name == "load" and part.detail.buffer is not INTEGERS]
+    large = [view for view in loads if all(stride != 0 or size == 1 for size, stride in zip(view.shape, view.strides))]
+    work = [part for part in parts if part.args]
+    in_order = all(view.strides[-1:] == (1,) for view in large)
+    return len(large) <= 1 and in_order and len(work) <= 4 and all(part.name in _QUICK_OPS for part in work)
 
 
 def _distinct_inputs(node: Tensor) -> list[tuple[int, Tensor]]:

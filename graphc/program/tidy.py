@@ -7,18 +7,14 @@ from graphc.graph import sizes
 from graphc.program.expressions import reshaped
 from graphc.program.independence import find_batch
 from graphc.program.memory import Buffer, View, row_pitch
-from graphc.program.program import Item, Kernel, Loop, Program, RowKernel, Sweep, accesses, kernels
+from graphc.program.program import Item, Loop, Program, RowKernel, Sweep, accesses, kernels, users_of
 
 _LOCAL_BYTES = 128 * 1024  # for one kernel; locals live on a thread's stack
 
 
 def tidy(program: Program) -> None:
-    every = list(kernels([*program.compute, *program.commit]))
-    users: dict[Buffer, set[Kernel]] = defaultdict(set)
-    for kernel in every:
-        for access in accesses(kernel):
-            users[access.view.buffer.root].add(kernel)
-    for kernel in every:
+    users = users_of(program)
+    for kernel in kernels([*program.compute, *program.commit]):
         if isinstance(kernel, RowKernel):
             buffers = dict.fromkeys(store.view.buffer for sweep in kernel.sweeps for store in sweep.stores)
             private = [buffer for buffer in buffers if buffer.role == "temporary" and len(users[buffer]) == 1]

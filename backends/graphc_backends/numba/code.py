@@ -24,9 +24,15 @@ class Code:
     def __init__(self, program: Program, threads: int) -> None:
         self.program, self.threads, self.target = program, threads, host()
         self.kernels = list(kernels([*program.compute, *program.commit]))
+        self.phases = Phases(program, self.target, threads)
+        self.compute, self.commit = self.phases.split(program.compute), self.phases.split(program.commit)
+        self.kernels += [part for parts in self.phases.parts.values() for part in parts]
+        loops = {item: loop for loop in self.phases.inside for item in loop.body}
         writer = ModuleWriter(self.target)
         self.routines = {
-            kernel: writer.add(kernel) for kernel in self.kernels if isinstance(kernel, RowKernel | ColumnKernel)
+            kernel: writer.add(kernel, loops.get(kernel))
+            for kernel in self.kernels
+            if isinstance(kernel, RowKernel | ColumnKernel)
         }
         self.text = writer.text()
         self.library = Library.of(self.text)
@@ -34,8 +40,6 @@ class Code:
             if isinstance(kernel, Product):
                 self.products(kernel.out.buffer.dtype)
         self.cost = functools.cache(costs.cost)
-        self.phases = Phases(self.target)
-        self.compute, self.commit = self.phases.split(program.compute), self.phases.split(program.commit)
         first, last = ([view.buffer for view in views] for views in (program.inputs, program.outputs))
         self.lifetimes = arena.Lifetimes([first, *map(self.phases.buffers, [*self.compute, *self.commit]), last])
         used = {access.view.buffer for kernel in self.kernels for access in accesses(kernel)}

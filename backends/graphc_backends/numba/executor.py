@@ -52,16 +52,14 @@ class Call:
 
     def __init__(self, executor: Executor, writer: PlanWriter) -> None:
         self.executor, code = executor, executor.code
-        self.offsets, size = code.lifetimes.place(writer.value)
-        executor.reserve(size)
-        writer.places |= {buffer: (at.ARENA, offset) for buffer, offset in self.offsets.items()}
-        writer.places |= {buffer: (None, array.ctypes.data) for buffer, array in code.arrays.items()}
         views = [*code.program.inputs, *code.program.outputs]
         self.shapes = {view: tuple(map(writer.value, view.shape)) for view in views}
         large = [view for view in views if writer.value(view.buffer.size) * view.buffer.dtype.itemsize > _COPIED_BYTES]
         self.registers = dict(zip(large, range(at.FIRST_ARRAY, at.FIRST_LOOP)))
-        writer.places |= {view.buffer: (register, 0) for view, register in self.registers.items()}
-        self.plan = np.array(writer.write(), np.int64)
+        writer.arrays = {view.buffer: register for view, register in self.registers.items()}
+        words, self.offsets, size = writer.write()
+        executor.reserve(size)
+        self.plan = np.array(words, np.int64)
         self.address = self.plan.ctypes.data
         self.threads, self.status = code.threads, code.status.data
         self.find_places()

@@ -10,11 +10,13 @@ GATE = 5  # status address. Ends the plan if a check has failed.
 
 # Each thread has a workspace: registers, room for a call's words, then scratch memory for kernels.
 ARENA = 0  # the register with the arena's address
-FIRST_ARRAY = 1  # those with the addresses of large inputs and outputs
+THREAD, BEGIN = 1, 2  # which thread this is, and the first row of its task
+FIRST_ARRAY = 3  # those with the addresses of large inputs and outputs
 FIRST_LOOP = 32
-REGISTERS = 128
-WORDS = 8064
-SCRATCH = REGISTERS + WORDS
+REGISTERS = 96
+PUBLISHED = 512  # the caller's registers as a phase starts, on a page of their own
+CALL_WORDS = 1024
+SCRATCH = 8192
 
 # The pool starts with the current phase, and the C functions that put a thread to sleep and wake it.
 PLAN, POSITION, ACQUIRE, RELEASE = range(4)

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from graphc.graph import sizes
+from graphc.graph.sizes import Dim
 from graphc.program import arena
 from graphc.program.independence import RowGroup
 from graphc.program.memory import Buffer, View
-from graphc.program.program import Item, Loop, Product, accesses, kernels, row_shape
+from graphc.program.program import (
+    ColumnKernel,
+    HostCall,
+    Item,
+    Kernel,
+    Loop,
+    Product,
+    Program,
+    accesses,
+    kernels,
+    row_shape,
+    users_of,
+)
+from graphc_backends.numba import partials
 from graphc_kernels.cpu.target import Target
 from graphc_kernels.cpu.tiles import Tiling
+
+_MOST_OVERTAKEN = 4
 
 
 @dataclass(eq=False)
@@ -31,6 +48,7 @@ class Phase:
     items: list[Item]
     group: RowGroup | None
     packs: list[Pack] = field(default_factory=list)
+    private: dict[Buffer, Dim] = field(default_factory=dict)  # what nothing else uses, with the pitch of its rows
 
 
 def is_transposed(product: Product) -> bool:
@@ -45,29 +63,56 @@ def _writes(items: Sequence[Item]) -> set[Buffer]:
 class Phases:
     """The phases of the top level and of each loop's body."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, program: Program, target: Target, threads: int) -> None:
+        self.users = users_of(program)
+        self.target, self.threads = target, threads
         self.pack_of: dict[Product, Pack] = {}
         self.inside: dict[Loop, list[Phase]] = {}
+        self.parts: dict[Item, list[Kernel]] = {}  # another way to run an item that has a phase of its own
 
     def split(self, items: Sequence[Item]) -> list[Phase]:
-        phases: list[Phase] = []
         packs: dict[View, Pack] = {}
-        for item in items:
-            new = self._new_packs(item, packs)
-            if isinstance(item, Loop):
-                self.inside[item] = self.split(item.body)
-            last = phases[-1] if phases else None
-            fresh = last is None or last.group is None or any(p.source.buffer in last.group.written for p in new)
-            if last is None or last.group is None or fresh or not _can_share(item) or not last.group.admit(item):
-                phases.append(Phase([], _new_group(item)))
-            phases[-1].items.append(item)
-            phases[-1].packs += new
+        needs = {item: self._packs_for(item, packs) for item in items}
+        self.inside |= {item: self.split(item.body) for item in items if isinstance(item, Loop)}
+        phases, waiting = [], deque(items)
+        while waiting:
+            phase = self._grow(waiting)
+            operands = dict.fromkeys(pack for item in phase.items for pack in needs[item])
+            phase.packs = [packs.pop(pack.source) for pack in operands if pack.source in packs]
+            phase.private = self._private(phase)
+            phases.append(phase)
         return phases
 
-    def _new_packs(self, item: Item, packs: dict[View, Pack]) -> list[Pack]:
+    def _grow(self, waiting: deque[Item]) -> Phase:
+        """A phase from the first item and those that can join it, which may overtake a few that cannot."""
+        first = waiting.popleft()
+        phase, overtaken = Phase([first], _new_group(first)), list[Item]()
+        if phase.group is None and not isinstance(first, Loop):
+            self.parts[first] = partials.in_parts(first, self.threads)
+        unknown: set[Buffer] = set()
+        while phase.group is not None and waiting and len(overtaken) <= _MOST_OVERTAKEN:
+            item = waiting.popleft()
+            ready = unknown.isdisjoint(access.view.buffer.root for access in accesses(item))
+            if ready and _can_share(item) and phase.group.admit(item):
+                phase.items.append(item)
+            else:
+                overtaken.append(item)
+                unknown |= _writes([item])
+        waiting.extendleft(reversed(overtaken))
+        return phase
+
+    def _private(self, phase: Phase) -> dict[Buffer, Dim]:
+        own, group = set(kernels(phase.items)), phase.group
+        return {
+            buffer: pitch
+            for buffer, pitches in (group.pitches.items() if group else ())
+            for pitch in pitches
+            if buffer.role == "temporary" and self.users[buffer] <= own and pitch is not None
+        }
+
+    def _packs_for(self, item: Item, packs: dict[View, Pack]) -> list[Pack]:
         """Each operand is packed at the outermost level where it is known."""
-        known = len(packs)
+        needed = []
         for product, steps in _products(item, set()):
             source, repeated = product.b.resolved(), product is not item
             varies = repeated and (sizes.names(source.offset) & steps or source.buffer in _writes([item]))
@@ -77,7 +122,8 @@ class Phases:
             pack.users.append(product)
             pack.repeated |= repeated
             self.pack_of[product] = pack
-        return list(packs.values())[known:]
+            needed.append(pack)
+        return needed
 
     def _room_for(self, source: View) -> Buffer:
         lanes, (depth, columns) = Tiling(self.target, source.buffer.dtype).lanes, source.shape
@@ -86,7 +132,8 @@ class Phases:
     def buffers(self, phase: Phase) -> list[Buffer]:
         """All that a phase needs at once. Threads may be at different items of it, so none can be reused inside."""
         packs = [self.pack_of[k] for k in kernels(phase.items) if isinstance(k, Product) and k in self.pack_of]
-        return [*arena.buffers_of(phase.items), *(pack.packed for pack in packs)]
+        parts = [part for kernel in kernels(phase.items) for part in self.parts.get(kernel, ())]
+        return [*arena.buffers_of([*phase.items, *parts]), *(pack.packed for pack in packs)]
 
     def packs_within(self, item: Item) -> bool:
         """Whether a loop packs in its body. All threads would write the copy, so they cannot each run it."""
@@ -105,7 +152,9 @@ def _products(item: Item, steps: set[str]) -> Iterator[tuple[Product, set[str]]]
 def _can_share(item: Item) -> bool:
     if isinstance(item, Product):
         return not is_transposed(item)
-    return item.batch is not None if isinstance(item, Loop) else True
+    if isinstance(item, ColumnKernel):
+        return bool(item.kept)
+    return item.batch is not None if isinstance(item, Loop) else not isinstance(item, HostCall)
 
 
 def _new_group(item: Item) -> RowGroup | None:

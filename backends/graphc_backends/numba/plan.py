@@ -13,7 +13,7 @@ from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Kernel, Loop, Product, kernels
-from graphc_backends.numba import costs
+from graphc_backends.numba import costs, partials
 from graphc_backends.numba import layout as at
 from graphc_backends.numba.phases import Pack, Phase
 from graphc_kernels.cpu.products import Operands
@@ -23,7 +23,9 @@ from graphc_kernels.cpu.words import Address, Word
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
 
-_FEW_ROWS = 2 * TILE_ROWS  # up to here, packing an operand that is used once costs more than it saves
+_FEW_ROWS = 96  # up to this many each, threads do better to pack an operand for themselves, as they go
+_LONG_SUM = 256  # terms for each thread
+_PAGE = 4096  # a gap this wide keeps one core's prefetcher from taking lines that another is writing
 _CACHED_WEIGHTS = 768 * 1024  # bytes
 
 
@@ -41,25 +43,44 @@ def _register(counter: str) -> int:
 
 
 class PlanWriter:
-    """`places` gives each buffer as (register, offset from it), or as (None, address)."""
+    """`arrays` gives the register that holds the address of each input or output that is not in the arena."""
 
     def __init__(self, code: Code, bound: Mapping[str, int], timers: Mapping[object, int]) -> None:
         self.code, self.timers = code, timers
         self.value = functools.cache(lambda dim: sizes.evaluate(dim, bound))
-        self.places: dict[Buffer, tuple[int | None, int]] = {}
+        self.arrays: dict[Buffer, int] = {}
         self.words: list[int] = []
+        self.in_arena: list[tuple[int, Buffer]] = []  # the words that still lack their buffer's offset
+        self.moved: dict[Buffer, list[tuple[int, int]]] = {}
+        self.resized: dict[Buffer, int] = {}
 
-    def write(self) -> list[int]:
+    def write(self) -> tuple[list[int], dict[Buffer, int], int]:
+        """The plan, each buffer's offset in the arena, and the arena's size."""
         self.phases(self.code.compute)
         self.words += [at.GATE, self.code.status.ctypes.data]
         self.phases(self.code.commit)
-        return [*self.words, at.STOP]
+        offsets, size = self.code.lifetimes.place(self.value, self.resized)
+        for position, buffer in self.in_arena:
+            self.words[position] += offsets[buffer]
+        return [*self.words, at.STOP], offsets, size
+
+    def give_each_thread(self, phase: Phase, rows: int, grain: int, tasks: int) -> None:
+        """What only this phase uses needs room for one task on each thread. That room stays in its cache."""
+        most = math.ceil(math.ceil(rows / grain) / tasks) * grain
+        for buffer, pitch in phase.private.items():
+            size, row = (self.value(dim) * buffer.dtype.itemsize for dim in (buffer.size, pitch))
+            if size == rows * row or size <= _CACHED_WEIGHTS:
+                each = ((most * row if size == rows * row else size) // _PAGE + 2) * _PAGE
+                self.moved[buffer] = [(at.THREAD, each), (at.BEGIN, -row)]
+                self.resized[buffer] = each * min(tasks, self.code.threads)
 
     def phases(self, phases: Sequence[Phase]) -> None:
         for phase in phases:
             for pack in filter(self.is_packed, phase.packs):
                 self.pack(pack)
             rows, grain, tasks = self.row_tasks(phase)
+            if tasks > 1:
+                self.give_each_thread(phase, rows, grain, tasks)
             if tasks:
                 with self.shared(rows, grain, tasks):
                     self.by_rows(phase.items, rows if tasks > 1 else 1)
@@ -85,8 +106,8 @@ class PlanWriter:
             return 0, 0, 0
         if any(isinstance(item, Loop) for item in phase.items):
             return rows, 1, threads
-        tasks = costs.task_count(work, threads, max(threads, rows // (8 * TILE_ROWS)))
-        return rows, TILE_ROWS if rows >= 4 * TILE_ROWS * tasks else 1, tasks
+        tasks = costs.task_count(work, threads, threads if rows <= _FEW_ROWS * threads else rows // (8 * TILE_ROWS))
+        return rows, TILE_ROWS if tasks > threads else 1, tasks
 
     @contextmanager
     def shared(self, rows: int, grain: int, tasks: int) -> Iterator[None]:
@@ -121,6 +142,11 @@ class PlanWriter:
             with self.repeated(item):
                 self.phases(self.code.phases.inside[item])
             return
+        parts = self.code.phases.parts.get(item)
+        if parts and self.value(partials.length_of(item)) >= _LONG_SUM * self.code.threads:
+            for part in parts:
+                self.alone(part)
+            return
         work = self.cycles([item])
         function, words, units = self.routine(item, costs.useful_threads(work, self.code.threads))
         grain = 16 if units > 256 * self.code.threads else 1  # threads should not share a cache line
@@ -142,14 +168,15 @@ class PlanWriter:
 
     def is_packed(self, pack: Pack) -> bool:
         rows = sum(self.value(product.out.shape[0]) for product in pack.users)
-        return pack.repeated or rows > _FEW_ROWS
+        return pack.repeated or rows > _FEW_ROWS * self.code.threads
 
     def pack(self, pack: Pack) -> None:
         source, dtype = pack.source, pack.packed.dtype
         depth, columns = map(self.value, source.shape)
+        panel = Tiling(self.code.target, dtype).panel_for(columns)
         steps = [stride * dtype.itemsize for stride in source.strides]
-        words: list[Word] = [Address(pack.packed), Address.of(source), *steps, depth, columns]
-        panels = math.ceil(columns / Tiling(self.code.target, dtype).columns)
+        words: list[Word] = [Address(pack.packed), Address.of(source), *steps, depth, columns, panel]
+        panels = math.ceil(columns / panel)
         tasks = min(panels, costs.useful_threads(depth * columns // 4, self.code.threads))
         self.spread(pack, self.code.products(dtype).address("pack"), words, panels, 1, tasks)
 
@@ -159,16 +186,16 @@ class PlanWriter:
         elements, pack = math.prod(batch), self.code.phases.pack_of.get(product)
         packed = pack if pack is not None and self.is_packed(pack) else None
         height, width, units = 0, 0, rows
+        panel = Tiling(self.code.target, dtype).panel_for(columns)
         if not rows * columns * elements:
             units = 0
         elif batch or threads > 1:
-            panel = Tiling(self.code.target, dtype).columns
             blocks = math.ceil(threads / elements)
             height, width = costs.product_blocks(rows, columns, panel, blocks) if blocks > 1 else (rows, columns)
             units = elements * math.ceil(rows / height) * math.ceil(columns / width)
         addresses = Address.of(a), Address(packed.packed) if packed else Address.of(b), Address.of(product.out)
         a_strides, b_strides = ([stride * dtype.itemsize for stride in view.strides] for view in (a, b))
-        sized = rows, a.shape[-1], columns, int(packed is not None), height, width, len(batch)
+        sized = rows, a.shape[-1], columns, panel, int(packed is not None), height, width, len(batch)
         words: list[Word] = [*Operands[Word](*addresses, *a_strides[-2:], *b_strides[-2:], *sized)]
         words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
         return self.code.products(dtype).address("multiply"), words, units
@@ -180,6 +207,8 @@ class PlanWriter:
         for i, word in enumerate(words):
             value, terms = self.linear(word)
             values.append(value)
+            if isinstance(word, Address) and (at.ARENA, 1) in terms:
+                self.in_arena.append((len(self.words) + 6 + i, word.buffer))
             patches += [number for register, factor in terms for number in (i, register, factor)]
         self.words += [at.CALL, function, units, self.timers.get(owner, 0), len(values), len(patches) // 3]
         self.words += values + patches
@@ -191,10 +220,11 @@ class PlanWriter:
         if isinstance(word, Failure):
             return self.code.record_address(word), []
         if isinstance(word, Address):
-            register, start = self.places[word.buffer]
+            buffer, itemsize = word.buffer, word.buffer.dtype.itemsize
             offset, terms = self.linear(word.offset)
-            itemsize = word.buffer.dtype.itemsize
             terms = [(counter, factor * itemsize) for counter, factor in terms]
-            return start + offset * itemsize, terms if register is None else [*terms, (register, 1)]
+            if buffer in self.code.arrays:
+                return self.code.arrays[buffer].ctypes.data + offset * itemsize, terms
+            return offset * itemsize, [*terms, (self.arrays.get(buffer, at.ARENA), 1), *self.moved.get(buffer, ())]
         fixed, factors = _by_counter(word)
         return self.value(fixed), [(register, self.value(factor)) for register, factor in factors]

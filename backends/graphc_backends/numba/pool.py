@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import os
 import threading
 from importlib import util
@@ -12,25 +11,14 @@ import numpy as np
 
 from graphc.graph.dtypes import INT64, Array
 from graphc.graph.variable import aligned_empty
+from graphc.runtime import cores
 from graphc_backends.numba import layout as at
 from graphc_backends.numba.native import Library
 from graphc_kernels.cpu.products import SCRATCH_BYTES
 
-_CGROUP = Path("/sys/fs/cgroup")
-
-
-def _quota() -> float:
-    """The cores that the cgroup allows, under either version of its interface."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if (_CGROUP / names[0]).exists():
-            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
-            return int(quota) / int(period) if quota.isdigit() else math.inf
-    return math.inf
-
 
 def thread_count(wanted: int | None) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(wanted or cores, cores, _quota(), at.MAX_THREADS)))
+    return min(wanted or at.MAX_THREADS, cores.count(), at.MAX_THREADS)
 
 
 @functools.cache

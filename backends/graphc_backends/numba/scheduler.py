@@ -44,14 +44,14 @@ def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> 
             function, position = code[position + 1], position + 6
             i = 0
             while i < count:
-                registers[at.REGISTERS + i] = code[position + i]
+                registers[at.CALL_WORDS + i] = code[position + i]
                 i += 1
             position += count
             while patches:
-                registers[at.REGISTERS + code[position]] += registers[code[position + 1]] * code[position + 2]
+                registers[at.CALL_WORDS + code[position]] += registers[code[position + 1]] * code[position + 2]
                 position, patches = position + 3, patches - 1
             started = native.clock() if timer else 0
-            native.call(function, workspace + 8 * at.REGISTERS, begin * units, end * units, workspace + 8 * at.SCRATCH)
+            native.call(function, workspace + 8 * at.CALL_WORDS, begin * units, end * units, workspace + 8 * at.SCRATCH)
             if timer:
                 native.atomic_add(timer, native.clock() - started)
         elif kind == at.LOOP or (kind == at.REPEAT and registers[code[position + 1]] != code[position + 2]):
@@ -72,6 +72,7 @@ def _work(pool: int, thread: int) -> int:
     """Do tasks until there are none to take. The phase is only read once a task of it is held."""
     shared = native.words_at(pool)
     workspace = shared[at.FIRST_THREAD + thread * at.THREAD_WORDS + at.WORKSPACE]
+    registers = native.words_at(workspace)
     owner, threads, misses = thread, 1, 0
     while misses < threads:
         counter = pool + 8 * (at.FIRST_THREAD + owner * at.THREAD_WORDS + at.LEFT)
@@ -83,9 +84,10 @@ def _work(pool: int, thread: int) -> int:
         rows, grain, tasks, threads = phase[1], phase[2], phase[3], phase[4]
         task, grains, i = tasks * (owner + 1) // threads - left, (rows + grain - 1) // grain, 0
         while i < at.REGISTERS and thread:
-            native.words_at(workspace)[i] = native.words_at(shared[at.FIRST_THREAD + at.WORKSPACE])[i]
+            registers[i] = native.words_at(shared[at.FIRST_THREAD + at.WORKSPACE] + 8 * at.PUBLISHED)[i]
             i += 1
         begin, end = grains * task // tasks * grain, grains * (task + 1) // tasks * grain
+        registers[at.THREAD], registers[at.BEGIN] = thread, begin
         _advance(shared[at.PLAN], shared[at.POSITION] + 6, workspace, begin, end if end < rows else rows)
         native.atomic_add(pool + 8 * at.UNFINISHED, -1)
     return 0
@@ -99,7 +101,11 @@ def _run(pool: int, plan: int) -> int:
     while code[position] == at.PHASE:
         tasks, threads = code[position + 3], code[position + 4]
         shared[at.PLAN], shared[at.POSITION], shared[at.UNFINISHED] = plan, position, tasks
-        thread = 0
+        i, thread, registers = 0, 0, native.words_at(workspace)
+        while i < at.REGISTERS:  # writing only what has changed leaves the rest in the workers' caches
+            if registers[at.PUBLISHED + i] != registers[i] and i != at.BEGIN:
+                registers[at.PUBLISHED + i] = registers[i]
+            i += 1
         while thread < threads:
             block = pool + 8 * (at.FIRST_THREAD + thread * at.THREAD_WORDS)
             native.atomic_swap(block + 8 * at.LEFT, tasks * (thread + 1) // threads - tasks * thread // threads)

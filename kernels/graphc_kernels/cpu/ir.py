@@ -207,9 +207,9 @@ class Function:
         name = f"llvm.masked.{apart if address.type.lanes else together}.{type.suffix}.{address.type.suffix}"
         return name, returns, address, self.constant(I32, 1), mask or self.constant(type.holding("i1"), 1)
 
-    def prefetch(self, address: Value, locality: int) -> None:
+    def prefetch(self, address: Value, locality: int, to_write: bool = False) -> None:
         """3 is for the nearest cache, 2 for the next."""
-        self.external("llvm.prefetch.p0", VOID, address, *(self.constant(I32, n) for n in (0, locality, 1)))
+        self.external("llvm.prefetch.p0", VOID, address, *(self.constant(I32, n) for n in (to_write, locality, 1)))
 
     @contextmanager
     def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:

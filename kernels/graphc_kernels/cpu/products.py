@@ -35,6 +35,7 @@ class Operands(NamedTuple, Generic[T]):
     rows: T
     depth: T
     columns: T
+    panel: T
     is_packed: T
     task_rows: T
     task_columns: T
@@ -74,8 +75,8 @@ def _from_packed(tiling: Tiling) -> Function:
     itemsize = tiling.dtype.itemsize
     block = rows.blocks_of(rows.blocks_of(ROW_BLOCK)).blocks_of(TILE_ROWS) * TILE_ROWS
     c_row = x.columns * itemsize
-    with f.loop(0, rows, block) as i, f.loop(first, last, tiling.columns) as j, f.loop(0, x.depth, DEPTH_BLOCK) as k:
-        count, columns = (rows - i).at_most(block), (last - j).at_most(tiling.columns)
+    with f.loop(0, rows, block) as i, f.loop(first, last, x.panel) as j, f.loop(0, x.depth, DEPTH_BLOCK) as k:
+        count, columns = (rows - i).at_most(block), (last - j).at_most(x.panel)
         depth, height, pitch = (x.depth - k).at_most(DEPTH_BLOCK), _even_height(count), tiling.pitch(columns)
         panel = b + j * x.depth * itemsize + k * pitch
         left = a + i * x.a_row + k * x.a_step, x.a_row, x.a_step, height * x.a_row, height
@@ -88,7 +89,7 @@ def _from_unpacked(tiling: Tiling) -> Function:
     f, x, (a, b, c, rows, first, last, scratch) = _block_function()
     itemsize = tiling.dtype.itemsize
     c_row, a_copy = x.columns * itemsize, scratch + DEPTH_BLOCK * 256
-    transposed = x.a_row.equals(itemsize) & (x.a_step >= 256) & (last - first > tiling.columns)
+    transposed = x.a_row.equals(itemsize) & (x.a_step >= 256) & (last - first > x.panel)
     with f.loop(0, rows, TRANSPOSED_ROW_BLOCK) as i, f.loop(0, x.depth, DEPTH_BLOCK) as k:
         count, depth = (rows - i).at_most(TRANSPOSED_ROW_BLOCK), (x.depth - k).at_most(DEPTH_BLOCK)
         source, height = a + i * x.a_row + k * x.a_step, _even_height(count)
@@ -97,8 +98,8 @@ def _from_unpacked(tiling: Tiling) -> Function:
         copied = a_copy, itemsize, TILE_ROWS * itemsize, (depth + 1) * (TILE_ROWS * itemsize), TILE_ROWS
         in_place = source, x.a_row, x.a_step, height * x.a_row, height
         left = [f.select(transposed, f.operand(yes), no) for yes, no in zip(copied, in_place)]
-        with f.loop(first, last, tiling.columns) as j:
-            columns = (last - j).at_most(tiling.columns)
+        with f.loop(first, last, x.panel) as j:
+            columns = (last - j).at_most(x.panel)
             panel = b + k * x.b_step + j * x.b_column
             near = (count <= 2 * TILE_ROWS) | (x.b_step <= 512)  # too little use, or too few conflicts, to pack
             direct = x.b_column.equals(itemsize) & (columns % tiling.lanes).equals(0) & near
@@ -152,13 +153,15 @@ def _batch_element(f: Function, x: Operands[Value], element: Value) -> tuple[Val
 
 
 def _pack(tiling: Tiling) -> Function:
-    """Its words are the packed copy's address, b, b_step, b_column, depth and columns. A unit is a panel."""
+    """Its words are the copy's address, b, b_step, b_column, depth, columns and panel. A unit is a panel."""
     f = ir.entry_point()
     words, begin, end, _ = f.parameters
-    packed, b, step, column, depth, columns = (f.load(POINTER if i < 2 else I64, words + 8 * i) for i in range(6))
-    with f.loop(begin * tiling.columns, end * tiling.columns, tiling.columns) as j:
+    packed, b, step, column, depth, columns, panel = (
+        f.load(POINTER if i < 2 else I64, words + 8 * i) for i in range(7)
+    )
+    with f.loop(begin * panel, end * panel, panel) as j:
         place = packed + j * depth * tiling.dtype.itemsize
-        f.call("@pack_panel", place, b + j * column, step, column, depth, (columns - j).at_most(tiling.columns))
+        f.call("@pack_panel", place, b + j * column, step, column, depth, (columns - j).at_most(panel))
     return f
 
 

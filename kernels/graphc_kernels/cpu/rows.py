@@ -1,13 +1,14 @@
 """Row and column kernels as functions that do a range of their work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim, Shape
 from graphc.primitives.reductions import identity
 from graphc.program.expressions import reshaped
-from graphc.program.program import ColumnKernel, Op, RowKernel, Store, Sweep
+from graphc.program.program import ColumnKernel, Loop, Op, RowKernel, Store, Sweep
 from graphc_kernels.cpu import ir
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Value
 from graphc_kernels.cpu.sweep import SweepWriter
@@ -35,8 +36,8 @@ class ModuleWriter:
         self.functions = [_reporter()]
         self.definitions = [self.functions[0].definition("report", "internal")]
 
-    def add(self, kernel: RowKernel | ColumnKernel) -> Routine:
-        words = Words(ir.entry_point())
+    def add(self, kernel: RowKernel | ColumnKernel, loop: Loop | None) -> Routine:
+        words = Words(ir.entry_point(), loop)
         units = (
             _write_rows(words, self.target, kernel)
             if isinstance(kernel, RowKernel)
@@ -73,6 +74,27 @@ def _unravel(words: Words, flat: Value, shape: Shape) -> list[Value]:
     return [flat, *position[::-1]][: len(shape)]
 
 
+@contextmanager
+def _runs(f: Function, begin: Value, end: Value, size: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """A flat range, as one run (outer index, first, last) for each multiple of `size` that it covers."""
+    with f.loop(begin // size, end.blocks_of(size)) as outer:
+        yield outer, f.intrinsic("smax", begin - outer * size, f.constant(I64, 0)), (end - outer * size).at_most(size)
+
+
+@contextmanager
+def _positions(words: Words, begin: Value, end: Value, shape: Shape) -> Iterator[list[Value]]:
+    """Each index of `shape` in a flat range. Only the outer axes cost divisions."""
+    f = words.function
+    if len(shape) < 2:
+        with f.loop(begin, end) as flat:
+            yield [flat][: len(shape)]
+        return
+    with f.when(begin < end), _runs(f, begin, end, words.size(shape[-1])) as (outer, first, last):
+        position = _unravel(words, outer, shape[:-1])
+        with f.loop(first, last) as inner:
+            yield [*position, inner]
+
+
 def _as_one_row(kernel: RowKernel) -> Sweep | None:
     """Plain elementwise work on contiguous rows needs no row loop, and wastes no lanes on short rows."""
     sweep, *others = kernel.sweeps
@@ -87,8 +109,7 @@ def _write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
     if (flat := _as_one_row(kernel)) is not None:
         SweepWriter(words, target, flat, []).write(begin, end)
         return flat.width
-    with f.loop(begin, end) as row:
-        position = _unravel(words, row, kernel.rows)
+    with _positions(words, begin, end, kernel.rows) as position:
         for sweep in kernel.sweeps:
             if sweep.stores:
                 SweepWriter(words, target, sweep, position).write()
@@ -100,17 +121,15 @@ def _write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
     f, width = words.function, kernel.sweep.width
     _, begin, end, _ = f.parameters
     units = (width + _COLUMNS_PER_UNIT - 1) // _COLUMNS_PER_UNIT
-    each = words.size(units)
-    with f.loop(begin // each, end.blocks_of(each)) as kept:
-        first = f.intrinsic("smax", begin - kept * each, f.constant(I64, 0)) * _COLUMNS_PER_UNIT
-        last = ((end - kept * each) * _COLUMNS_PER_UNIT).at_most(words.size(width))
-        columns: Sequence[Value] = () if width == 1 else (first, last)
+    with _runs(f, begin, end, words.size(units)) as (kept, first, last):
+        limits = first * _COLUMNS_PER_UNIT, (last * _COLUMNS_PER_UNIT).at_most(words.size(width))
+        columns: Sequence[Value] = () if units == 1 else limits
         position = _unravel(words, kept, kernel.kept)
         with f.loop(0, words.size(kernel.target.shape[-2])) as place:
             SweepWriter(words, target, _clearing(kernel), [*position, place]).write(*columns)
         reduced, sweep = _merged_rows(kernel)
-        with f.loop(0, words.size(sizes.product(reduced))) as row:
-            SweepWriter(words, target, sweep, position + _unravel(words, row, reduced), True).write(*columns)
+        with _positions(words, words.size(0), words.size(sizes.product(reduced)), reduced) as row:
+            SweepWriter(words, target, sweep, position + row, True).write(*columns)
     return sizes.product(kernel.kept) * units
 
 

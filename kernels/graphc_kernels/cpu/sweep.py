@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from graphc.graph import sizes
 from graphc.graph.dtypes import BOOL, FLOAT32, FLOAT64
 from graphc.primitives.reductions import identity
 from graphc.program.memory import View
@@ -12,6 +13,7 @@ from graphc_kernels.cpu.target import Target
 from graphc_kernels.cpu.words import Words
 from graphc_kernels.math import in_basic_ops
 
+_AHEAD_BYTES = 1024
 _LONGEST_NARROW_SUM = 2048  # up to here, the lanes alone block a float32 sum well enough
 
 
@@ -26,7 +28,7 @@ class SweepWriter:
     ) -> None:
         self.words, self.f, self.target, self.position = words, words.function, target, position
         self.sweep = in_basic_ops(sweep)
-        self.accumulates = accumulates
+        self.accumulates, self.loop = accumulates, words.loop
         floats = {op.dtype for op in sweep.ops if op.dtype.kind == "f"}
         self.lanes = target.vector_bytes // (8 if floats == {FLOAT64} else 4)
         self.starts = {view: self._row_start(view) for view in dict.fromkeys(self.sweep.views())}
@@ -126,6 +128,7 @@ class SweepWriter:
         if view.buffer is INTEGERS:
             return place
         mask = self.mask if lanes else None
+        self._fetch_ahead(view, place, lanes if shift is None else 0, to_write=False)
         if view.buffer.dtype == BOOL:
             return self.f.load(Type("i8", lanes), place, mask).differs(0)
         return self.f.load(Type.of(view.buffer.dtype, lanes), place, mask)
@@ -137,7 +140,21 @@ class SweepWriter:
         if value.type.element == "i1":
             value = self.f.convert("zext", value, "i8")
         place, lanes = self._place(store.view, shift)
+        self._fetch_ahead(store.view, place, lanes, to_write=True)
         self.f.store(value, place, self.mask if lanes else None)
+
+    def _fetch_ahead(self, view: View, place: Value, lanes: int, to_write: bool) -> None:
+        """Prefetch where the processor would not: a loop's next step, and lines that other cores must give up."""
+        if not lanes or place.type.lanes or view.buffer.role == "local" or self.accumulates:
+            return
+        if self.loop is None:
+            if to_write:
+                self.f.prefetch(place + _AHEAD_BYTES, 3, to_write)
+            return
+        stride = sizes.split_multiples(view.resolved().offset, sizes.named(self.loop.step))[0]
+        if stride != 0:
+            distance = stride * view.buffer.dtype.itemsize * (-1 if self.loop.reverse else 1)
+            self.f.prefetch(place + self.words.size(distance), 3 if to_write else 2, to_write)
 
     def _check(self, report: Value, x: Value, ok: Value, limit: Value) -> Value:
         f = self.f

@@ -1,5 +1,6 @@
 """The inner parts of a matrix product: register tiles, and packing operands for them. Strides are in bytes."""
 
+import math
 from dataclasses import dataclass
 
 from graphc.graph.dtypes import DType
@@ -11,7 +12,7 @@ TILE_ROWS = 6
 
 @dataclass(frozen=True)
 class Tiling:
-    """The right operand is cut into panels of `columns`. A packed panel has its rows side by side."""
+    """The right operand is cut into panels of at most `columns`. A packed panel has its rows side by side."""
 
     target: Target
     dtype: DType
@@ -32,6 +33,11 @@ class Tiling:
     def vector(self) -> Type:
         return Type.of(self.dtype, self.lanes)
 
+    def panel_for(self, columns: int) -> int:
+        """The widest panels that are nearly equal: a last panel of one vector would run at half speed."""
+        vectors = max(math.ceil(columns / self.lanes), 1)
+        return math.ceil(vectors / math.ceil(vectors / self.vectors)) * self.lanes
+
     def pitch(self, columns: Value) -> Value:
         """Between the rows of a packed panel."""
         return columns.blocks_of(self.lanes) * self.target.vector_bytes
@@ -44,10 +50,11 @@ def tile(tiling: Tiling, rows: int, vectors: int) -> Function:
     size, vector = tiling.target.vector_bytes, tiling.vector
     places = [[c + c_row * i + j * size for j in range(vectors)] for i in range(rows)]
     for place in (place for row in places for place in row[:: max(64 // size, 1)]):
-        f.prefetch(place, 3)
+        f.prefetch(place, 3, to_write=True)
     sums = [[Cell(f.constant(vector, 0)) for _ in range(vectors)] for _ in range(rows)]
     with f.loop(0, depth) as k:
-        f.prefetch(ahead + k * ahead_step, 2)
+        if rows > 2:  # lower tiles are bound by their loads already
+            f.prefetch(ahead + k * ahead_step, 2)
         panel_row = [f.load(vector, b + k * b_step + j * size) for j in range(vectors)]
         for i in range(rows):
             factor = f.spread(f.load(Type(vector.element), a + a_row * i + k * a_step), tiling.lanes)

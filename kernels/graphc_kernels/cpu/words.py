@@ -6,6 +6,7 @@ from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
 from graphc.program.memory import Buffer, View
+from graphc.program.program import Loop
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Type, Value
 
 
@@ -29,8 +30,9 @@ Word: TypeAlias = Dim | Address | Failure
 class Words:
     """Reads each word once, as the function starts. So kernels that differ only in them share their code."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, loop: Loop | None) -> None:
         self.function = function
+        self.loop = loop  # the innermost one around the kernel
         self.values: dict[Word, Value] = {}
         self.locals: dict[Buffer, Value] = {}
 
