@@ -1,6 +1,7 @@
 """What the examples share: their options, reading text, and batches of sequences."""
 
 import argparse
+import re
 import sys
 import unicodedata
 from collections import Counter
@@ -36,15 +37,21 @@ def read_text(path: Path) -> str:
 
 
 def read_pairs(path: Path, second: str, allowed: Sequence[str] = ()) -> list[tuple[str, str]]:
-    """The first two tab-separated columns of each line. There is no header and no quoting."""
+    """The first two tab-separated columns of each line. There is no header."""
     pairs = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        first, other, *_ = [" ".join(cell.split()) for cell in (line + "\t").split("\t")]
+        first, other, *_ = [_cell(cell) for cell in (line + "\t").split("\t")]
         if first and other and (other in allowed or not allowed):
             pairs.append((first, other))
         elif line.strip():
             sys.exit(f"{path}, line {number}: expected a sentence, a tab and {second}, but got {line[:80]!r}")
     return pairs
+
+
+def _cell(text: str) -> str:
+    """Without spare spaces or a spreadsheet's quotes. The data has lone quotes, which a CSV reader would pair up."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', text)
+    return " ".join((quoted[1].replace('""', '"') if quoted else text).split())
 
 
 def split(count: int, *fractions: float) -> list[np.ndarray]:

@@ -22,17 +22,17 @@ def trained(kind: type[nn.Cell], clip_norm: float | None, steps: int, backend: s
     xs, sums = gx.input("xs", (TIME, "batch", 2)), gx.input("sums", ("batch",))
     _, hs = nn.unroll(cell, xs)
     loss = gx.losses.squared(head(hs[-1])[:, 0], sums)
-    optimizer = gx.optim.SGD(0.1, momentum=0.9, clip_norm=clip_norm)
+    optimizer = gx.optim.SGD(0.3, momentum=0.9, clip_norm=clip_norm)
     updates = optimizer.minimize(loss)
     step = gx.compile([xs, sums], optimizer.grad_norm, updates, backend=backend)
     reach = gx.flip(gx.norm(gx.grad(loss, xs), axis=(1, 2)))  # by distance from the last step
     measure, test = gx.compile([xs, sums], (loss, reach), backend=backend), adding_problem(1000, TIME, seed=0)
     before, norms = measure(*test)[1], []
-    try:
-        for seed in range(1, steps + 1):
-            norms.append(step(*adding_problem(BATCH, TIME, seed)))
-    except gx.DivergedError:
-        print(f"{kind.__name__} diverged after {len(norms)} steps")
+    for seed in range(1, steps + 1):
+        norms.append(step(*adding_problem(BATCH, TIME, seed)))
+        if norms[-1] > 100:
+            print(f"{kind.__name__}: the gradient exploded, so training stopped at step {len(norms)}")
+            break
     error, after = measure(*test)
     return {"error": error, "baseline": np.mean(test[1] ** 2), "before": before, "after": after, "norms": norms}
 
@@ -44,7 +44,7 @@ def main() -> None:
     figure = Figure(figsize=(12, 4.5), layout="constrained")
     left, right = figure.subplots(1, 2)
     for name, kind in (("RNN", nn.RNNCell), ("LSTM", nn.LSTMCell)):
-        for clip_norm in (None, 0.5):
+        for clip_norm in (None, 0.25):
             result = trained(kind, clip_norm, options.steps, options.backend)
             label = f"{name}, {'clipped' if clip_norm else 'not clipped'}"
             (line,) = left.semilogy(result["after"], label=label)
@@ -53,7 +53,8 @@ def main() -> None:
         left.semilogy(result["before"], ":", color=line.get_color(), label=f"{name}, before training")
     left.set(xlabel="steps back in time", ylabel="norm of the loss's gradient by that step's input")
     right.set(xlabel="training step", ylabel="norm of the params' gradient, before clipping")
-    left.legend()
+    left.set_ylim(1e-20, 1e4)
+    left.legend(loc="upper right", ncols=2)
     figure.savefig(options.output)
     print(f"wrote {options.output}")
 

@@ -6,6 +6,7 @@ Each line of the file is English, a tab and Mandarin, as in Tatoeba's pairs from
 import itertools
 import math
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,6 +90,7 @@ def main() -> None:
     arguments = parser(__doc__, steps=2500)
     arguments.add_argument("file", type=Path)
     options = arguments.parse_args()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     translations = defaultdict(list)  # by English sentence, so that none is on both sides of the split
     for text, translation in read_pairs(options.file, "its translation"):
         translations[tuple(re.findall(r"\w+|\?", text.lower()))].append(translation)

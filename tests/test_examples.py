@@ -21,7 +21,7 @@ def example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
 
-    def run(name, content=None, steps=2, backend="numpy"):
+    def run(name, content=None, steps=2, backend="numba"):
         if content is not None:
             Path("data.txt").write_bytes(content.encode() if isinstance(content, str) else content)
         files = [] if content is None else ["data.txt"]
@@ -39,8 +39,8 @@ def scores(output):
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"common"}))
-def test_an_example_prints_scores_beside_baselines(example, name):
-    output = example(name, FILES.get(name))
+def test_an_example_prints_scores_beside_baselines(example, name, backend):
+    output = example(name, FILES.get(name), backend=backend)
     assert scores(output) and all(math.isfinite(score + baseline) for score, baseline in scores(output))
     if name in ("valley", "gradient_flow"):
         assert Path(f"{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -67,8 +67,8 @@ def test_bleu_counts_clipped_matches_and_penalises_brevity(example):
 
 def test_files_from_windows_give_the_same_result(example):
     read_pairs = runpy.run_path(str(EXAMPLES / "common.py"))["read_pairs"]
-    Path("data.txt").write_bytes('\ufeff"Cafe\u0301\x85 ok \t1\r\n\r\nNo\t 0\r\n'.encode())
-    assert read_pairs(Path("data.txt"), "a label") == [('"Café ok', "1"), ("No", "0")]
+    Path("data.txt").write_bytes('\ufeff"Cafe\u0301\x85 ok \t1\r\n\r\n"A ""no"""\t"0"\r\n'.encode())
+    assert read_pairs(Path("data.txt"), "a label") == [('"Café ok', "1"), ('A "no"', "0")]
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,10 @@ def test_convolution_and_pooling_match_plain_loops(backend):
 
 def test_convolution_and_pooling_gradients(backend):
     x, conv = gx.param(noise(2, 5, 4, 2)), nn.Conv2d(2, 3, 3, stride=(2, 1), padding="same")
-    assert gx.check_grad(nn.max_pool2d(conv(x), 2), [x, conv.weight], backend=backend) < 1e-5
+    assert (
+        gx.check_grad([nn.max_pool2d(conv(x), 2, stride) for stride in (1, 2)], [x, conv.weight], backend=backend)
+        < 1e-5
+    )
 
 
 def test_a_causal_convolution_sees_no_later_step():
@@ -128,8 +131,10 @@ def test_a_causal_convolution_sees_no_later_step():
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("options", [{}, {"stride": 2, "padding": 1}, {"padding": "same"}, {"dilation": 2}])
-def test_convolution_and_pooling_match_pytorch(options):
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": 2, "padding": 1}, {"stride": 3, "padding": 1}, {"padding": "same"}, {"dilation": 2}]
+)
+def test_convolution_and_pooling_match_pytorch(backend, options):
     torch = pytest.importorskip("torch")
     for rank, layout, kernel in ((1, (2, 0, 1), (2, 1, 0)), (2, (0, 2, 3, 1), (2, 3, 1, 0))):
         x, w = noise(2, 3, *(9, 8)[:rank]), noise(4, 3, *(4, 3)[:rank])
@@ -138,7 +143,7 @@ def test_convolution_and_pooling_match_pytorch(options):
             cases |= {f"max_pool{rank}d": (3, 3), f"avg_pool{rank}d": (3, 3)}
         for name, (ours, theirs) in cases.items():
             expected = getattr(torch.nn.functional, name)(torch.tensor(x), theirs, **options).permute(layout)
-            assert_close(run(getattr(nn, name)(x.transpose(layout), ours, **options)), expected)
+            assert_close(run(getattr(nn, name)(x.transpose(layout), ours, **options), backend), expected)
 
 
 def test_attention_matches_the_formula(backend):

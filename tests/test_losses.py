@@ -29,14 +29,14 @@ def test_losses_match_their_formulas(backend):
 
 
 @pytest.mark.parametrize("loss", FORMULAS)
-def test_masked_targets_reach_neither_loss_nor_gradient(loss):
+def test_masked_targets_reach_neither_loss_nor_gradient(backend, loss):
     (target, expected), scores, keep = FORMULAS[loss], gx.param(SCORES), np.array([True, False, True, True])
     target = np.where(keep[:, None], target, np.nan)
     mean, total = (loss(scores, target, mask=keep, reduction=reduction) for reduction in ("mean", "sum"))
     assert_close(
         run([mean, total, loss(scores, target, mask=keep & False)]), [expected[keep].mean(), expected[keep].sum(), 0]
     )
-    gradient = run(gx.grad(mean, scores))
+    gradient = run(gx.grad(mean, scores), backend)
     assert np.isfinite(gradient).all() and not gradient[1].any()
 
 
@@ -74,10 +74,10 @@ def test_cross_entropy_matches_pytorch(labels, weight, smoothing):
     assert_close(run(losses.cross_entropy(SCORES, labels, weight=weight, label_smoothing=smoothing)), expected)
 
 
-def test_extreme_scores_stay_finite():
+def test_extreme_scores_stay_finite(backend):
     z = gx.param([-200.0, 200.0, 0.0, -np.inf])
     for loss in (losses.binary_cross_entropy(z, [1, 1, 1, 0]), losses.logistic(z, [1, 1, 1, -1])):
-        assert_close(run([loss * 4, gx.grad(loss * 4, z)]), [200 + np.log(2), np.array([-1, 0, -0.5, 0])])
+        assert_close(run([loss * 4, gx.grad(loss * 4, z)], backend), [200 + np.log(2), np.array([-1, 0, -0.5, 0])])
     assert_close(run(losses.cross_entropy([[-np.inf, 0, 0]], [[0, 0.5, 0.5]])), np.log(2))
 
 

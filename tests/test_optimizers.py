@@ -44,11 +44,11 @@ def path(optimizer, backend="numpy", gradients=GRADIENTS):
         ("amsgrad", "Adam", {"lr": 0.1, "betas": (0.9, 0.5)}),
     ],
 )
-def test_twenty_steps_match_pytorch(ours, theirs, options):
+def test_twenty_steps_match_pytorch(backend, ours, theirs, options):
     torch = pytest.importorskip("torch")
     w = torch.tensor(START, requires_grad=True)
     peer = getattr(torch.optim, theirs)([w], **options, **({"amsgrad": True} if ours == "amsgrad" else {}))
-    for g, found in zip(GRADIENTS, path(optim.BY_NAME[ours](**options))):
+    for g, found in zip(GRADIENTS, path(optim.BY_NAME[ours](**options), backend)):
         w.grad = torch.tensor(g)
         peer.step()
         assert_close(found, w, 2e-6)
@@ -229,6 +229,16 @@ def test_only_unfrozen_params_with_a_gradient_are_trained():
     assert len(trained()) == 6
 
 
+def test_params_are_found_through_every_kind_of_control_flow():
+    a, b, c, d = params = [gx.param(2.0) for _ in range(4)]
+    looped = gx.scan(lambda h, _: (h * a, None), 1.0, length=2)[0] + gx.while_loop(
+        lambda h: h < 3, lambda h: h * b, 1.0, 9
+    )
+    loss = looped + gx.cond(c > 0, lambda: c * c, lambda: c) + gx.grad(d**3 / 3, d)
+    gx.compile([], [], optim.SGD(1.0).minimize(loss), backend="numpy")()
+    assert [param.value for param in params] == [-2] * 4
+
+
 def test_merging_refuses_two_updates_of_a_variable():
     w, count = gx.param(1.0, "w"), gx.state(0)
     updates = optim.SGD().minimize(w * w)
@@ -257,6 +267,7 @@ def test_merging_refuses_two_updates_of_a_variable():
         (lambda w: optim.Adam().apply({w: gx.zeros(3)}), "shape"),
         (lambda w: optim.Adam().apply({gx.state(0.0): 1.0}), "cannot be trained"),
         (lambda w: optim.Adam().averaged().__enter__(), "no moving average"),
+        (lambda w: optim.Adam().grad_norm, "no gradient yet"),
         (lambda w: run(optim.SGD(w).rate), "scalar"),
     ],
 )

@@ -81,10 +81,10 @@ def test_a_padded_batch_equals_its_sequences_one_by_one(backend):
         padded(data, [6, 1, 1, 1])
 
 
-def test_a_reset_divides_a_sequence_in_both_directions():
+def test_a_reset_divides_a_sequence_in_both_directions(backend):
     model, data, resets = deep(), noise(6, 2, 3), np.zeros((6, 2), bool)
     resets[2, 0] = resets[5, 1] = True
-    _, ys = run(nn.unroll(model, data, resets=resets, lengths=[6, 4]))
+    _, ys = run(nn.unroll(model, data, resets=resets, lengths=[6, 4]), backend)
     pieces = [run(nn.unroll(model, piece)[1]) for piece in (data[:2, :1], data[2:, :1], data[:4, 1:])]
     assert_close([ys[:2, :1], ys[2:, :1], ys[:4, 1:]], pieces)
 
@@ -105,12 +105,14 @@ def test_a_stack_is_a_cell_too():
 
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
 @pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True}, {"bias": False}])
-def test_pytorch_weights_give_the_same_outputs(kind, options):
+def test_pytorch_weights_give_the_same_outputs(backend, kind, options):
     torch = pytest.importorskip("torch")
     module, data, lengths = getattr(torch.nn, kind)(3, 4, **options), noise(5, 3, 3), [5, 3, 1]
     packed, _ = module(torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(data), lengths))
     model = nn.from_torch(torch.nn.ModuleDict({"encoder": module}).state_dict(), "encoder")
-    assert_close(run(nn.unroll(model, data, lengths=lengths)[1]), torch.nn.utils.rnn.pad_packed_sequence(packed)[0])
+    assert_close(
+        run(nn.unroll(model, data, lengths=lengths)[1], backend), torch.nn.utils.rnn.pad_packed_sequence(packed)[0]
+    )
 
 
 def test_pytorch_weights_load_without_pytorch():

@@ -144,10 +144,10 @@ def _progress_bar(wanted: bool, total: int) -> Iterator[Callable[[History, dict[
     if not wanted:
         yield lambda history, scores: None
         return
-    from rich import console, progress  # slow to import
+    from rich import console, progress, table  # slow to import
 
     columns = [progress.BarColumn(20), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
-    text = progress.TextColumn("{task.description}", markup=False)
+    text = progress.TextColumn("{task.description}", markup=False, table_column=table.Column(no_wrap=False))
     with progress.Progress(
         *columns, text, console=console.Console(stderr=True), refresh_per_second=4, redirect_stdout=False
     ) as bar:

@@ -1,7 +1,7 @@
 """Convolution and pooling, over sequences (time, batch, features) and images (batch, height, width, features).
 
-Both start from the input's shifted slices, one for each place in the window. A convolution joins them along
-the features and makes one matrix product.
+A convolution joins the input's shifted slices, one for each place in the window, along the features, and makes
+one matrix product.
 """
 
 import itertools
@@ -45,20 +45,27 @@ def _margins(padding: Sizes | str, extents: list[int]) -> list[tuple[int, int]]:
     return styles[padding]
 
 
-def _shifted(
-    x: Tensor, window: list[int], stride: Sizes, padding: Sizes | str, dilation: Sizes = 1, filler: float = 0
-) -> list[Tensor]:
-    """For each place in the window, in row-major order, what it sees at every output position."""
-    axes, layout = _LAYOUTS[len(window)]
+def _padded(x: Tensor, extents: list[int], padding: Sizes | str, filler: float) -> Tensor:
+    """`x` with its margins, in which a window that spans `extents` must fit."""
+    axes, layout = _LAYOUTS[len(extents)]
     if x.ndim != len(axes) + 2:
         raise ShapeError(f"expected the shape {layout}, but got {x.shape}")
-    strides, gaps = _each("stride", stride, len(axes)), _each("dilation", dilation, len(axes))
-    extents = [gap * (size - 1) + 1 for size, gap in zip(window, gaps)]
     margins = dict(zip(axes, _margins(padding, extents)))
     problem = f"a window that spans {tuple(extents)} does not fit the shape {x.shape}, read as {layout}"
     x = gx.pad(x, [margins.get(axis, (0, 0)) for axis in range(x.ndim)], filler)
     for axis, extent in zip(axes, extents):
         x = operands.require(x, x.shape[axis], extent, problem, equal=False)
+    return x
+
+
+def _shifted(
+    x: Tensor, window: list[int], stride: Sizes, padding: Sizes | str, dilation: Sizes = 1, filler: float = 0
+) -> list[Tensor]:
+    """For each place in the window, in row-major order, what it sees at every output position."""
+    axes = _LAYOUTS[len(window)][0]
+    strides, gaps = _each("stride", stride, len(axes)), _each("dilation", dilation, len(axes))
+    extents = [gap * (size - 1) + 1 for size, gap in zip(window, gaps)]
+    x = _padded(x, extents, padding, filler)
     parts = [x]
     for axis, size, step, gap, extent in zip(axes, window, strides, gaps, extents):
         count = (x.shape[axis] - extent) // step + 1
@@ -126,27 +133,38 @@ class Conv2d(_Convolution):
     rank = 2
 
 
-def _pooled(rank: int, x: Any, size: Sizes, stride: Sizes | None, padding: Sizes | str, filler: float) -> Tensor:
-    """The window's places on a new first axis."""
+def _windows(
+    rank: int, x: Any, size: Sizes, stride: Sizes | None, padding: Sizes | str, filler: float
+) -> tuple[Tensor, list[int]]:
+    """`x` with new axes that run through each window, and which those are."""
     window = _each("size", size, rank)
     if any(before >= extent for (before, _), extent in zip(_margins(padding, window), window)):
         raise GraphcError(f"with a padding of {padding}, some windows of size {size} would hold nothing else")
-    return gx.stack(_shifted(operands.floating(x), window, size if stride is None else stride, padding, filler=filler))
+    x = operands.floating(x)
+    if stride is not None and _each("stride", stride, rank) != window:
+        return gx.stack(_shifted(x, window, stride, padding, filler=filler)), [0]
+    blocks = _padded(x, window, padding, filler)  # windows that tile the input are a view of it
+    axes = [axis + i for i, axis in enumerate(_LAYOUTS[rank][0])]  # each split moves the later axes along
+    for axis, extent in zip(axes, window):
+        count = blocks.shape[axis] // extent
+        shape = (*blocks.shape[:axis], count, extent, *blocks.shape[axis + 1 :])
+        blocks = narrow(blocks, axis, 0, count * extent).reshape(shape)
+    return blocks, [axis + 1 for axis in axes]
 
 
 def max_pool1d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes | str = 0) -> Tensor:
     """The largest value in each window along time. Windows do not overlap unless `stride` says so."""
-    return gx.max(_pooled(1, x, size, stride, padding, -math.inf), 0)
+    return gx.max(*_windows(1, x, size, stride, padding, -math.inf))
 
 
 def max_pool2d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes | str = 0) -> Tensor:
-    return gx.max(_pooled(2, x, size, stride, padding, -math.inf), 0)
+    return gx.max(*_windows(2, x, size, stride, padding, -math.inf))
 
 
 def avg_pool1d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes | str = 0) -> Tensor:
     """The mean of each window along time. Padding counts as zeros."""
-    return gx.mean(_pooled(1, x, size, stride, padding, 0), 0)
+    return gx.mean(*_windows(1, x, size, stride, padding, 0))
 
 
 def avg_pool2d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes | str = 0) -> Tensor:
-    return gx.mean(_pooled(2, x, size, stride, padding, 0), 0)
+    return gx.mean(*_windows(2, x, size, stride, padding, 0))

@@ -43,7 +43,7 @@ class LearningRate:
         if not isinstance(lr, Tensor) and not callable(lr):
             require_nonnegative(lr=lr)
             optimizer._assigned_lr.value = lr
-        elif lr is optimizer._schedule or not hasattr(optimizer, "grad_norm"):
+        elif lr is optimizer._schedule or optimizer._grad_norm is None:
             optimizer._schedule = lr
             optimizer._assigned_lr.value = -1.0  # no rate is negative, so this hands over to the schedule
         else:
@@ -104,7 +104,7 @@ class Optimizer:
     decoupled: ClassVar[bool] = False  # whether weight decay shrinks the params directly
     _assigned_lr: Variable = dataclasses.field(init=False, repr=False)
     _schedule: Rate | None = dataclasses.field(init=False, repr=False, default=None)
-    grad_norm: Tensor = dataclasses.field(init=False, repr=False)  # unclipped, of the latest `minimize` or `apply`
+    _grad_norm: Tensor | None = dataclasses.field(init=False, repr=False, default=None)
 
     def __post_init__(self) -> None:
         require_positive(**{k: v for k in ("clip_norm", "clip_value") if (v := getattr(self, k)) is not None})
@@ -136,6 +136,13 @@ class Optimizer:
             return self._assigned_lr
         scheduled = rate_at(self._schedule, self.steps.astype("float64"))
         return gx.where(self._assigned_lr < 0, scheduled, self._assigned_lr)
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """The norm of the whole gradient before clipping, for the latest `minimize` or `apply`."""
+        if self._grad_norm is None:
+            raise GraphcError("there is no gradient yet: call `minimize` or `apply` before reading `grad_norm`")
+        return self._grad_norm
 
     def minimize(self, loss: Any, params: Any = None) -> Updates:
         """The updates of one step downhill, for `params` (params or layers), or else all that reach the loss."""
@@ -184,7 +191,7 @@ class Optimizer:
     def _descended(self, gradients: dict[Variable, Tensor]) -> Updates:
         norm = clipping.global_norm(gradients.values())
         finite = gx.isfinite(norm)
-        self.grad_norm = norm.astype(dtypes.widest(param.dtype for param in gradients))
+        self._grad_norm = norm.astype(dtypes.widest(param.dtype for param in gradients))
         scale = None if self.clip_norm is None else clipping.shrinkage(norm, self.clip_norm)
         updates = Updates({self.steps: self.steps + 1, self.skipped: guard(self.skipped + ~finite, finite)})
         rate, done = self.rate, self.steps.astype("float64")
