@@ -2,10 +2,12 @@
 
 from graphc.compiler.schedule import Region
 from graphc.graph import sizes
-from graphc.graph.dtypes import FLOAT64
+from graphc.graph.dtypes import BOOL, FLOAT64
 from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
+from graphc.primitives.elementwise import AND, WHERE
 from graphc.primitives.loops import FINAL, STACK, TOTAL
+from graphc.primitives.views import BROADCAST
 from graphc.program.emit import temporary
 from graphc.program.expressions import Expr, cast, load
 from graphc.program.memory import Buffer, View
@@ -16,6 +18,13 @@ def _window(sequence: View, position: Dim) -> View:
     size = sizes.product(element.shape)
     window = Buffer("window", sequence.buffer.dtype, size, parent=sequence.buffer, start=element.offset)
     return element._replace(buffer=window, offset=0)
+
+
+def _held_unless(flag: Tensor, carry: Tensor, following: Tensor) -> bool:
+    if following.op is not WHERE:
+        return following is carry
+    condition, _, otherwise = following.inputs
+    return otherwise is carry and flag is (condition.inputs[0] if condition.op is BROADCAST else condition)
 
 
 class LoopStorage:
@@ -34,6 +43,17 @@ class LoopStorage:
         for carry, following in zip(self.loop.carries, self.loop.nexts):
             self._add_carry(carry, following, carry in stacked or following in stacked)
         self.results = {result: self._result(result) for result in region.results}
+
+    def running(self) -> View | None:
+        """A flag that stays false once it is, and then holds every carry still, as in `while_loop`."""
+        if any(result.op is not FINAL for result in self.results):
+            return None
+        pairs = list(zip(self.loop.carries, self.loop.nexts))
+        for (flag, following), (read, _) in zip(pairs, self.carries):
+            latches = following.op is AND and flag.shape == () and any(x is flag for x in following.inputs)
+            if latches and flag.dtype == BOOL and all(c is flag or _held_unless(following, c, n) for c, n in pairs):
+                return read
+        return None
 
     def _add_carry(self, carry: Tensor, following: Tensor, keep_history: bool) -> None:
         length, back = self.loop.length, int(self.loop.reverse)

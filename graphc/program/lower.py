@@ -189,7 +189,8 @@ class _Lowering:
         self.body(region, storage)
         body, self.emit.block, self.depth = self.emit.block.items, outer, self.depth - 1
         loop = region.loop
-        outer.append(Loop(storage.step, storage.parity, loop.length, loop.reverse, body, storage.carries, {source}))
+        counters = storage.step, storage.parity, loop.length, loop.reverse
+        outer.append(Loop(*counters, body, storage.carries, {source}, running=storage.running()))
         self.values |= storage.results
         for result in region.results:
             if result.op is TOTAL:  # narrowed at once, by whichever thread summed it

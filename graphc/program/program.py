@@ -117,6 +117,7 @@ class Loop:
 
     A step reads each carry from the first window of its pair, and writes the second. If `batch` is set,
     the body's kernels can all be cut into that many rows that never touch each other, in any step.
+    If `running` is set, a backend may end the loop after any step that began with that bool false.
     """
 
     step: str
@@ -127,6 +128,7 @@ class Loop:
     carries: list[tuple[View, View]]
     sources: set[Source]
     batch: Dim | None = None
+    running: View | None = None
 
 
 Kernel: TypeAlias = RowKernel | ColumnKernel | Product | HostCall

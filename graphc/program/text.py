@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim, Shape
+from graphc.program import arena
 from graphc.program.memory import Buffer, View
 from graphc.program.program import (
     INTEGERS,
     ColumnKernel,
     HostCall,
     Item,
-    Kernel,
     Loop,
     Product,
     Sweep,
-    row_shape,
     sweeps,
 )
 
 if TYPE_CHECKING:
     from graphc.runtime.backend import Step
+
+_WORTH_TELLING = {
+    "split_concatenated_operand": "a product with a concatenation was split",
+    "merge_sibling_products": "products that share an operand were merged",
+    "hoist": "a product or lookup left its loop, to be done before it for all steps",
+    "total_of_products": "a weight's gradient left its loop, as one product over all steps",
+    "total_of_scatters": "a table's gradient left its loop, as one scatter over all steps",
+    "accumulator_is_total": "a carry that only adds up became a sum over the steps",
+    "multiply_table_first": "table[i] @ W became (table @ W)[i]",
+    "one_hot_product_is_lookup": "a product with a one-hot became a lookup",
+}
 
 
 class Explanation(str):
@@ -40,7 +51,8 @@ def _by(shape: Shape) -> str:
 def title(item: Item) -> str:
     if isinstance(item, Loop):
         rows = "" if item.batch is None else f", {item.batch} independent rows"
-        return f"loop {'back ' if item.reverse else ''}over {item.length} steps{rows}"
+        most = "" if item.running is None else "at most "
+        return f"loop {'back ' if item.reverse else ''}over {most}{item.length} steps{rows}"
     if isinstance(item, Product):
         batch = f"{_by(item.out.shape[:-2])} of " if len(item.out.shape) > 2 else ""
         return f"product {batch}[{_by(item.a.shape[-2:])}] @ [{_by(item.b.shape[-2:])}]"
@@ -61,12 +73,6 @@ def flops(item: Item) -> Dim:
     if isinstance(item, Loop):
         return item.length * sizes.total(map(flops, item.body))
     return 2 * sizes.product(item.out.shape) * item.a.shape[-1] if isinstance(item, Product) else 0
-
-
-def elements(kernel: Kernel) -> Dim:
-    """Elementwise operations."""
-    rows = sizes.product(row_shape(kernel) + (kernel.reduced if isinstance(kernel, ColumnKernel) else ()))
-    return rows * sizes.total(sweep.width * (len(sweep.ops) + len(sweep.stores)) for sweep in sweeps(kernel))
 
 
 class _Printer:
@@ -104,18 +110,31 @@ class _Printer:
         return f"{', '.join(written)} = {{{steps}}}({', '.join(read)})"
 
 
-def describe(step: Step, executor: object = None) -> str:
-    """An executor may have a method `notes`, which says how it runs each loop."""
+def _rewrites(step: Step) -> Iterator[str]:
+    """What the compiler did to the user's loops and formulas, with their lines."""
+    for name, lines in sorted(getattr(step.rewrites, "lines", {}).items()):
+        if name in _WORTH_TELLING:
+            yield f"  {_WORTH_TELLING[name]}    # {', '.join(map(str, sorted(lines)))}"
+    others = [f"{name} x{count}" for name, count in sorted(step.rewrites.items()) if name not in _WORTH_TELLING]
+    yield from textwrap.wrap(", ".join(others), 110, initial_indent="  ", subsequent_indent="  ")
+
+
+def describe(step: Step, executor: object = None, code: bool = False) -> str:
+    """An executor may have a method `notes`, which says how it runs each loop, and `source`, for its code."""
     program, printer = step.program, _Printer(getattr(executor, "notes", dict)())
-    rewrites = ", ".join(f"{name.replace('_', ' ')} x{count}" for name, count in sorted(step.rewrites.items()))
+    buffers = arena.buffers_of([*program.compute, *program.commit])
     lines = [
         "inputs: " + ", ".join(f"{printer.name(x)} {x.buffer.dtype}[{_by(x.shape)}]" for x in program.inputs),
-        f"rewrites: {rewrites or 'none'}",
+        "rewrites:",
+        *_rewrites(step),
         f"FLOPs in products: {sizes.total(map(flops, program.compute))}",
+        f"bytes, before any are reused: {sizes.total(buffer.size * buffer.dtype.itemsize for buffer in buffers)}",
         "compute:",
         *printer.items(program.compute, "  "),
         "commit:",
         *printer.items(program.commit, "  "),
         "outputs: " + ", ".join(f"{printer.name(y)} {y.buffer.dtype}[{_by(y.shape)}]" for y in program.outputs),
     ]
+    if code:
+        lines += ["generated code:", getattr(executor, "source", lambda: "none: this backend generates no code")()]
     return "\n".join(lines)

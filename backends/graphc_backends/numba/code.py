@@ -21,10 +21,11 @@ from graphc_kernels.cpu.tiles import Tiling
 
 
 class Code:
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: Program, threads: int, precision: str) -> None:
         self.program, self.threads, self.target = program, threads, host()
+        self.tiling = functools.partial(Tiling.choose, self.target, precision=precision)
         self.kernels = list(kernels([*program.compute, *program.commit]))
-        self.phases = Phases(program, self.target, threads)
+        self.phases = Phases(program, self.tiling, threads)
         self.compute, self.commit = self.phases.split(program.compute), self.phases.split(program.commit)
         self.kernels += [part for parts in self.phases.parts.values() for part in parts]
         loops = {item: loop for loop in self.phases.inside for item in loop.body}
@@ -48,10 +49,8 @@ class Code:
         calls = [kernel for kernel in self.kernels if isinstance(kernel, HostCall)]
         self.callbacks = {call: Callback(call, self.status.any, self._fail) for call in calls}
 
-    @staticmethod
-    @functools.cache
-    def products(dtype: DType) -> Library:
-        return Library.of(products.module(Tiling(host(), dtype)))
+    def products(self, dtype: DType) -> Library:
+        return _product_library(self.tiling(dtype))
 
     def _prepare_checks(self) -> None:
         words = (word for routine in self.routines.values() for word in routine.words)
@@ -73,6 +72,11 @@ class Code:
             return self._raised.pop()
         failure = next(each for each in self._records if self.record_address(each) == self.status[0])
         return failure.exception(*self._records[failure][1:])
+
+
+@functools.cache
+def _product_library(tiling: Tiling) -> Library:
+    return Library.of(products.module(tiling))
 
 
 def _array_of(buffer: Buffer) -> np.ndarray:

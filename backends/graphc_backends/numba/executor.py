@@ -1,28 +1,31 @@
 """The executor: it owns the arena, moves arrays in and out, and makes the one native call."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from graphc.graph.dtypes import Array
 from graphc.graph.variable import aligned_empty
 from graphc.program.memory import View
-from graphc.runtime.backend import Step
+from graphc.program.program import Kernel
+from graphc.runtime.backend import Run, Step
 from graphc_backends import memory
 from graphc_backends.numba import layout as at
 from graphc_backends.numba.code import Code
 from graphc_backends.numba.plan import PlanWriter
 from graphc_backends.numba.pool import shared_pool, thread_count
+from graphc_backends.numba.race import Race
 
+_SHORT_STEP = 20_000_000  # cycles
 _COPIED_BYTES = 32 * 1024  # a smaller array is quicker to copy than to take the address of
 
 
 class Executor:
-    precisions = ("float32",)
+    precisions = ("float32", "bfloat16")
 
     def __init__(self, step: Step) -> None:
-        self.code = Code(step.program, thread_count(step.threads))
+        self.code = Code(step.program, thread_count(step.threads), step.precision)
         self.variables = list(step.program.variables)
         self.updated = list(step.updates)
         self.arena = np.empty(0, np.uint8)
@@ -30,8 +33,24 @@ class Executor:
         self.calls: weakref.WeakSet[Call] = weakref.WeakSet()
         shared_pool()
 
-    def bind(self, sizes: Mapping[str, int], timers: Mapping[object, int] | None = None) -> "Call":
-        return Call(self, PlanWriter(self.code, sizes, timers or {}))
+    def bind(self, sizes: Mapping[str, int]) -> Run:
+        writer = PlanWriter(self.code, sizes, self.code.threads, {})
+        call = Call(self, writer)
+        if not writer.is_shared or writer.cycles(self.code.program.compute) > _SHORT_STEP:
+            return call
+        return Race(call, lambda: Call(self, PlanWriter(self.code, sizes, 1, {})))
+
+    def timed(self, sizes: Mapping[str, int]) -> tuple[Run, Callable[[], dict[Kernel, int]]]:
+        """A call that times itself, and a way to read each kernel's total so far, in clock ticks."""
+        owners = self.code.phases.work_for(self.code.program)
+        ticks = np.zeros((len(owners), 8), np.int64)  # a cache line each
+        timers = {part: ticks[i].ctypes.data for i, parts in enumerate(owners.values()) for part in parts}
+        call = Call(self, PlanWriter(self.code, sizes, self.code.threads, timers))
+        return call, lambda: dict(zip(owners, ticks[:, 0].tolist()))
+
+    def source(self) -> str:
+        """The LLVM IR of the row and column kernels."""
+        return self.code.text
 
     def reserve(self, size: int) -> None:
         """One arena serves all bindings, so memory stays at what the largest needs."""
@@ -61,7 +80,7 @@ class Call:
         executor.reserve(size)
         self.plan = np.array(words, np.int64)
         self.address = self.plan.ctypes.data
-        self.threads, self.status = code.threads, code.status.data
+        self.threads, self.status = writer.threads if writer.is_shared else 1, code.status.data
         self.find_places()
         executor.calls.add(self)
 

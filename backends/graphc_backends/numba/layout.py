@@ -7,6 +7,7 @@ LOOP = 2  # register, first value. The next register is kept at its parity.
 REPEAT = 3  # register, last value, increment, start of the body
 PHASE = 4  # rows, grain, tasks, threads, end. Up to its STOP, it is run on ranges of rows; `units` is per row.
 GATE = 5  # status address. Ends the plan if a check has failed.
+LEAVE = 6  # as CALL, with the position after a loop for a function. Goes there if the bool at its word is false.
 
 # Each thread has a workspace: registers, room for a call's words, then scratch memory for kernels.
 ARENA = 0  # the register with the arena's address

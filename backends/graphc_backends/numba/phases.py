@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from graphc.graph import sizes
+from graphc.graph.dtypes import DType
 from graphc.graph.sizes import Dim
 from graphc.program import arena
 from graphc.program.independence import RowGroup
@@ -25,7 +26,6 @@ from graphc.program.program import (
     users_of,
 )
 from graphc_backends.numba import partials
-from graphc_kernels.cpu.target import Target
 from graphc_kernels.cpu.tiles import Tiling
 
 _MOST_OVERTAKEN = 4
@@ -63,9 +63,9 @@ def _writes(items: Sequence[Item]) -> set[Buffer]:
 class Phases:
     """The phases of the top level and of each loop's body."""
 
-    def __init__(self, program: Program, target: Target, threads: int) -> None:
+    def __init__(self, program: Program, tiling: Callable[[DType], Tiling], threads: int) -> None:
         self.users = users_of(program)
-        self.target, self.threads = target, threads
+        self.tiling, self.threads = tiling, threads
         self.pack_of: dict[Product, Pack] = {}
         self.inside: dict[Loop, list[Phase]] = {}
         self.parts: dict[Item, list[Kernel]] = {}  # another way to run an item that has a phase of its own
@@ -126,14 +126,23 @@ class Phases:
         return needed
 
     def _room_for(self, source: View) -> Buffer:
-        lanes, (depth, columns) = Tiling(self.target, source.buffer.dtype).lanes, source.shape
-        return Buffer("temporary", source.buffer.dtype, depth * ((columns + lanes - 1) // lanes * lanes))
+        tiling, (depth, columns) = self.tiling(source.buffer.dtype), source.shape
+        steps, vectors = (depth + tiling.group - 1) // tiling.group, (columns + tiling.lanes - 1) // tiling.lanes
+        return Buffer("temporary", source.buffer.dtype, steps * vectors * tiling.lanes)
 
     def buffers(self, phase: Phase) -> list[Buffer]:
         """All that a phase needs at once. Threads may be at different items of it, so none can be reused inside."""
         packs = [self.pack_of[k] for k in kernels(phase.items) if isinstance(k, Product) and k in self.pack_of]
         parts = [part for kernel in kernels(phase.items) for part in self.parts.get(kernel, ())]
         return [*arena.buffers_of([*phase.items, *parts]), *(pack.packed for pack in packs)]
+
+    def work_for(self, program: Program) -> dict[Kernel, list[object]]:
+        """All that may run on behalf of each kernel."""
+        every = kernels([*program.compute, *program.commit])
+        work: dict[Kernel, list[object]] = {kernel: [kernel, *self.parts.get(kernel, ())] for kernel in every}
+        for pack in dict.fromkeys(self.pack_of.values()):
+            work[pack.users[0]].append(pack)
+        return work
 
     def packs_within(self, item: Item) -> bool:
         """Whether a loop packs in its body. All threads would write the copy, so they cannot each run it."""

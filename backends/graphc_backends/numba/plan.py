@@ -17,7 +17,7 @@ from graphc_backends.numba import costs, partials
 from graphc_backends.numba import layout as at
 from graphc_backends.numba.phases import Pack, Phase
 from graphc_kernels.cpu.products import Operands
-from graphc_kernels.cpu.tiles import TILE_ROWS, Tiling
+from graphc_kernels.cpu.tiles import TILE_ROWS
 from graphc_kernels.cpu.words import Address, Word
 
 if TYPE_CHECKING:
@@ -45,8 +45,9 @@ def _register(counter: str) -> int:
 class PlanWriter:
     """`arrays` gives the register that holds the address of each input or output that is not in the arena."""
 
-    def __init__(self, code: Code, bound: Mapping[str, int], timers: Mapping[object, int]) -> None:
-        self.code, self.timers = code, timers
+    def __init__(self, code: Code, bound: Mapping[str, int], threads: int, timers: Mapping[object, int]) -> None:
+        self.code, self.threads, self.timers = code, threads, timers
+        self.is_shared = False
         self.value = functools.cache(lambda dim: sizes.evaluate(dim, bound))
         self.arrays: dict[Buffer, int] = {}
         self.words: list[int] = []
@@ -72,7 +73,7 @@ class PlanWriter:
             if size == rows * row or size <= _CACHED_WEIGHTS:
                 each = ((most * row if size == rows * row else size) // _PAGE + 2) * _PAGE
                 self.moved[buffer] = [(at.THREAD, each), (at.BEGIN, -row)]
-                self.resized[buffer] = each * min(tasks, self.code.threads)
+                self.resized[buffer] = each * min(tasks, self.threads)
 
     def phases(self, phases: Sequence[Phase]) -> None:
         for phase in phases:
@@ -96,7 +97,7 @@ class PlanWriter:
         if phase.group is None or any(map(self.code.phases.packs_within, phase.items)):
             return 0, 0, 0
         rows, work = self.value(phase.group.rows), self.cycles(phase.items)
-        threads = costs.useful_threads(work, self.code.threads)
+        threads = costs.useful_threads(work, self.threads)
         products = [k for k in kernels(phase.items) if isinstance(k, Product) and len(k.out.shape) == 2]
         if not products:
             return rows, 1, 0 if rows < threads else costs.task_count(work, threads, rows)
@@ -114,7 +115,8 @@ class PlanWriter:
         """The calls written inside are run on ranges of `rows`. With one task, they are simply run."""
         start = len(self.words)
         if tasks > 1:
-            self.words += [at.PHASE, rows, grain, tasks, min(tasks, self.code.threads), 0]
+            self.is_shared = True
+            self.words += [at.PHASE, rows, grain, tasks, min(tasks, self.threads), 0]
         yield
         if tasks > 1:
             self.words.append(at.STOP)
@@ -126,7 +128,12 @@ class PlanWriter:
         self.words += [at.LOOP, _register(loop.step), first]
         body = len(self.words)
         yield
+        leave = len(self.words)
+        if loop.running is not None:
+            self.call(loop, 0, [Address.of(loop.running)], 1, at.LEAVE)
         self.words += [at.REPEAT, _register(loop.step), last, -1 if loop.reverse else 1, body]
+        if loop.running is not None:
+            self.words[leave + 1] = len(self.words)
 
     def by_rows(self, items: Sequence[Item], rows: int) -> None:
         for item in items:
@@ -143,15 +150,16 @@ class PlanWriter:
                 self.phases(self.code.phases.inside[item])
             return
         parts = self.code.phases.parts.get(item)
+        # This choice changes the order of a sum, so it must not depend on how many threads the plan uses.
         if parts and self.value(partials.length_of(item)) >= _LONG_SUM * self.code.threads:
             for part in parts:
                 self.alone(part)
             return
         work = self.cycles([item])
-        function, words, units = self.routine(item, costs.useful_threads(work, self.code.threads))
-        grain = 16 if units > 256 * self.code.threads else 1  # threads should not share a cache line
-        most = units // grain if isinstance(item, Product) else min(units // grain, self.code.threads)
-        self.spread(item, function, words, units, grain, costs.task_count(work, self.code.threads, most))
+        function, words, units = self.routine(item, costs.useful_threads(work, self.threads))
+        grain = 16 if units > 256 * self.threads else 1  # threads should not share a cache line
+        most = units // grain if isinstance(item, Product) else min(units // grain, self.threads)
+        self.spread(item, function, words, units, grain, costs.task_count(work, self.threads, most))
 
     def spread(self, owner: object, function: int, words: Sequence[Word], units: int, grain: int, tasks: int) -> None:
         with self.shared(units, grain, tasks):
@@ -168,16 +176,16 @@ class PlanWriter:
 
     def is_packed(self, pack: Pack) -> bool:
         rows = sum(self.value(product.out.shape[0]) for product in pack.users)
-        return pack.repeated or rows > _FEW_ROWS * self.code.threads
+        return pack.repeated or rows > _FEW_ROWS * self.threads
 
     def pack(self, pack: Pack) -> None:
         source, dtype = pack.source, pack.packed.dtype
         depth, columns = map(self.value, source.shape)
-        panel = Tiling(self.code.target, dtype).panel_for(columns)
+        panel = self.code.tiling(dtype).panel_for(columns)
         steps = [stride * dtype.itemsize for stride in source.strides]
         words: list[Word] = [Address(pack.packed), Address.of(source), *steps, depth, columns, panel]
         panels = math.ceil(columns / panel)
-        tasks = min(panels, costs.useful_threads(depth * columns // 4, self.code.threads))
+        tasks = min(panels, costs.useful_threads(depth * columns // 4, self.threads))
         self.spread(pack, self.code.products(dtype).address("pack"), words, panels, 1, tasks)
 
     def product(self, product: Product, threads: int) -> tuple[int, Sequence[Word], int]:
@@ -186,7 +194,7 @@ class PlanWriter:
         elements, pack = math.prod(batch), self.code.phases.pack_of.get(product)
         packed = pack if pack is not None and self.is_packed(pack) else None
         height, width, units = 0, 0, rows
-        panel = Tiling(self.code.target, dtype).panel_for(columns)
+        panel = self.code.tiling(dtype).panel_for(columns)
         if not rows * columns * elements:
             units = 0
         elif batch or threads > 1:
@@ -200,7 +208,7 @@ class PlanWriter:
         words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
         return self.code.products(dtype).address("multiply"), words, units
 
-    def call(self, owner: object, function: int, words: Sequence[Word], units: int) -> None:
+    def call(self, owner: object, function: int, words: Sequence[Word], units: int, kind: int = at.CALL) -> None:
         if not units:
             return
         values, patches = [], []
@@ -210,7 +218,7 @@ class PlanWriter:
             if isinstance(word, Address) and (at.ARENA, 1) in terms:
                 self.in_arena.append((len(self.words) + 6 + i, word.buffer))
             patches += [number for register, factor in terms for number in (i, register, factor)]
-        self.words += [at.CALL, function, units, self.timers.get(owner, 0), len(values), len(patches) // 3]
+        self.words += [kind, function, units, self.timers.get(owner, 0), len(values), len(patches) // 3]
         self.words += values + patches
 
     def linear(self, word: Word) -> tuple[int, list[tuple[int, int]]]:

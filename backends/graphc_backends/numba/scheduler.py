@@ -34,7 +34,7 @@ def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> 
     code, registers = native.words_at(plan), native.words_at(workspace)
     while True:
         kind = code[position]
-        if kind == at.CALL:
+        if kind == at.CALL or kind == at.LEAVE:
             units, timer, count, patches = (
                 code[position + 2],
                 code[position + 3],
@@ -50,6 +50,9 @@ def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> 
             while patches:
                 registers[at.CALL_WORDS + code[position]] += registers[code[position + 1]] * code[position + 2]
                 position, patches = position + 3, patches - 1
+            if kind == at.LEAVE:
+                position = position if native.words_at(registers[at.CALL_WORDS])[0] & 0xFF else function
+                continue
             started = native.clock() if timer else 0
             native.call(function, workspace + 8 * at.CALL_WORDS, begin * units, end * units, workspace + 8 * at.SCRATCH)
             if timer:

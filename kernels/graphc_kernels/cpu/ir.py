@@ -66,10 +66,12 @@ class Value:
     def __add__(self, other: Any) -> Value:
         if isinstance(other, int) and other == 0:
             return self
-        if self.type != POINTER:
+        if self.type.element != "ptr":
             return _integer_op("add")(self, other)
         offset = self.function.operand(other, I64)
-        return self.function.emit(offset.type.holding("ptr"), f"getelementptr i8, {self}, {offset}")
+        return self.function.emit(
+            Type("ptr", self.type.lanes or offset.type.lanes), f"getelementptr i8, {self}, {offset}"
+        )
 
     __radd__ = __add__
     __sub__, __rsub__ = _integer_op("sub"), _integer_op("sub", swap=True)
@@ -82,6 +84,9 @@ class Value:
 
     def at_most(self, other: Any) -> Value:
         return self.function.intrinsic("smin", self, self.function.operand(other, self.type))
+
+    def at_least(self, other: Any) -> Value:
+        return self.function.intrinsic("smax", self, self.function.operand(other, self.type))
 
     def blocks_of(self, size: Any) -> Value:
         return (self + size - 1) // size

@@ -7,14 +7,15 @@ as `multiply` reaches it. Each element is summed in the same order however the w
 import itertools
 from typing import Generic, NamedTuple, TypeVar
 
-from graphc_kernels.cpu import ir, tiles
+from graphc_kernels.cpu import ir, packing, tiles
 from graphc_kernels.cpu.ir import I64, POINTER, Cell, Function, Value
 from graphc_kernels.cpu.tiles import TILE_ROWS, Tiling
 
 DEPTH_BLOCK = 128  # a panel this deep stays in the first cache
 ROW_BLOCK = 96  # rows that share a pass over a packed operand
 TRANSPOSED_ROW_BLOCK = 768  # rows of a transposed operand that are packed at once
-SCRATCH_BYTES = (DEPTH_BLOCK + 1) * (256 + (TRANSPOSED_ROW_BLOCK + 2 * TILE_ROWS) * 8)
+_OUTER_DEPTH = 2048  # of a left operand that is rounded at once
+SCRATCH_BYTES = 1 << 20  # holds any of these blocks
 
 T = TypeVar("T")
 
@@ -70,47 +71,65 @@ def _even_height(rows: Value) -> Value:
     return rows.blocks_of(rows.blocks_of(TILE_ROWS))
 
 
+def _left_operand(tiling: Tiling, x: Operands[Value], a: Value, rows: Value, depth: Value, room: Value) -> list[Value]:
+    """A block of the left operand as tiles read it: its address, its strides (row, step, tile), the tiles' height."""
+    f, height = a.function, _even_height(rows)
+    if not tiling.paired:
+        return [a, x.a_row, x.a_step, height * x.a_row, height]
+    pitch = depth.blocks_of(2 * tiling.lanes) * 64 + 64
+    f.call("@round_rows", room, pitch, a, x.a_row, x.a_step, depth, rows)
+    return [room, pitch, f.constant(I64, 4), height * pitch, height]
+
+
 def _from_packed(tiling: Tiling) -> Function:
-    f, x, (a, b, c, rows, first, last, _) = _block_function()
-    itemsize = tiling.dtype.itemsize
+    f, x, (a, b, c, rows, first, last, scratch) = _block_function()
+    itemsize, group = tiling.dtype.itemsize, tiling.group
     block = rows.blocks_of(rows.blocks_of(ROW_BLOCK)).blocks_of(TILE_ROWS) * TILE_ROWS
     c_row = x.columns * itemsize
-    with f.loop(0, rows, block) as i, f.loop(first, last, x.panel) as j, f.loop(0, x.depth, DEPTH_BLOCK) as k:
-        count, columns = (rows - i).at_most(block), (last - j).at_most(x.panel)
-        depth, height, pitch = (x.depth - k).at_most(DEPTH_BLOCK), _even_height(count), tiling.pitch(columns)
-        panel = b + j * x.depth * itemsize + k * pitch
-        left = a + i * x.a_row + k * x.a_step, x.a_row, x.a_step, height * x.a_row, height
-        out = c + i * c_row + j * itemsize, c_row
-        f.call("@panel", *left, panel, pitch, *out, count, depth, columns, k, panel + depth * pitch, 64, depth * 64)
+    with f.loop(0, rows, block) as i, f.loop(0, x.depth, _OUTER_DEPTH) as top:
+        count, deep = (rows - i).at_most(block), (x.depth - top).at_most(_OUTER_DEPTH)
+        left, *strides = _left_operand(tiling, x, a + i * x.a_row + top * x.a_step, count, deep, scratch)
+        with f.loop(first, last, x.panel) as j, f.loop(0, deep.blocks_of(group), DEPTH_BLOCK) as k:
+            columns, steps = (last - j).at_most(x.panel), (deep.blocks_of(group) - k).at_most(DEPTH_BLOCK)
+            pitch = tiling.pitch(columns)
+            panel = b + j * x.depth.blocks_of(group) * itemsize + (top // group + k) * pitch
+            out = c + i * c_row + j * itemsize, c_row, count, steps, columns, top + k
+            f.call("@panel", left + k * strides[1], *strides, panel, pitch, *out, panel + steps * pitch, 64, steps * 64)
     return f
 
 
 def _from_unpacked(tiling: Tiling) -> Function:
     f, x, (a, b, c, rows, first, last, scratch) = _block_function()
-    itemsize = tiling.dtype.itemsize
+    itemsize, group = tiling.dtype.itemsize, tiling.group
     c_row, a_copy = x.columns * itemsize, scratch + DEPTH_BLOCK * 256
-    transposed = x.a_row.equals(itemsize) & (x.a_step >= 256) & (last - first > x.panel)
-    with f.loop(0, rows, TRANSPOSED_ROW_BLOCK) as i, f.loop(0, x.depth, DEPTH_BLOCK) as k:
-        count, depth = (rows - i).at_most(TRANSPOSED_ROW_BLOCK), (x.depth - k).at_most(DEPTH_BLOCK)
-        source, height = a + i * x.a_row + k * x.a_step, _even_height(count)
+    transposed = x.a_row.equals(itemsize) & ((x.a_step >= 256) & (last - first > x.panel) | tiling.paired)
+    with f.loop(0, rows, TRANSPOSED_ROW_BLOCK) as i, f.loop(0, x.depth, DEPTH_BLOCK * group) as k:
+        count, depth = (rows - i).at_most(TRANSPOSED_ROW_BLOCK), (x.depth - k).at_most(DEPTH_BLOCK * group)
+        source, steps = a + i * x.a_row + k * x.a_step, depth.blocks_of(group)
         with f.when(transposed):
             f.call("@pack_tiles", a_copy, source, x.a_step, depth, count)
-        copied = a_copy, itemsize, TILE_ROWS * itemsize, (depth + 1) * (TILE_ROWS * itemsize), TILE_ROWS
-        in_place = source, x.a_row, x.a_step, height * x.a_row, height
-        left = [f.select(transposed, f.operand(yes), no) for yes, no in zip(copied, in_place)]
+        copied = a_copy, itemsize, TILE_ROWS * itemsize, (steps + 1) * (TILE_ROWS * itemsize), TILE_ROWS
+        plain = _left_operand(tiling, x, source, count, f.select(transposed, f.constant(I64, 0), depth), a_copy)
+        left = [f.select(transposed, f.operand(yes), no) for yes, no in zip(copied, plain)]
         with f.loop(first, last, x.panel) as j:
-            columns = (last - j).at_most(x.panel)
-            panel = b + k * x.b_step + j * x.b_column
-            near = (count <= 2 * TILE_ROWS) | (x.b_step <= 512)  # too little use, or too few conflicts, to pack
-            direct = x.b_column.equals(itemsize) & (columns % tiling.lanes).equals(0) & near
-            with f.when(direct ^ 1):
-                f.call("@pack_panel", scratch, panel, x.b_step, x.b_column, depth, columns)
-            right = f.select(direct, panel, scratch), f.select(direct, x.b_step, tiling.pitch(columns))
+            columns, panel = (last - j).at_most(x.panel), b + k * x.b_step + j * x.b_column
+            right = _right_operand(tiling, x, panel, count, depth, columns, scratch)
             next_row = b + (k + depth) * x.b_step + first * x.b_column
             ahead = f.select(j + columns < last, panel + columns * x.b_column, next_row)
-            out = c + i * c_row + j * itemsize, c_row
-            f.call("@panel", *left, *right, *out, count, depth, columns, k, ahead, x.b_step, 64)
+            out = c + i * c_row + j * itemsize, c_row, count, steps, columns, k
+            f.call("@panel", *left, *right, *out, ahead, x.b_step * group, 64)
     return f
+
+
+def _right_operand(
+    tiling: Tiling, x: Operands[Value], b: Value, rows: Value, depth: Value, columns: Value, room: Value
+) -> tuple[Value, Value]:
+    """A block of a panel and its pitch. It stays where it is if it has little use, or fits the cache as it is."""
+    f, near = b.function, (rows <= 2 * TILE_ROWS) | (x.b_step <= 256)
+    direct = x.b_column.equals(tiling.dtype.itemsize) & (columns % tiling.lanes).equals(0) & near & (not tiling.paired)
+    with f.when(direct ^ 1):
+        f.call("@pack_panel", room, b, x.b_step, x.b_column, depth, columns)
+    return f.select(direct, b, room), f.select(direct, x.b_step, tiling.pitch(columns))
 
 
 def _multiply(tiling: Tiling) -> Function:
@@ -160,7 +179,7 @@ def _pack(tiling: Tiling) -> Function:
         f.load(POINTER if i < 2 else I64, words + 8 * i) for i in range(7)
     )
     with f.loop(begin * panel, end * panel, panel) as j:
-        place = packed + j * depth * tiling.dtype.itemsize
+        place = packed + j * depth.blocks_of(tiling.group) * tiling.dtype.itemsize
         f.call("@pack_panel", place, b + j * column, step, column, depth, (columns - j).at_most(panel))
     return f
 
@@ -171,8 +190,9 @@ def module(tiling: Tiling) -> str:
     inner = {f"tile{rows}x{vectors}": tiles.tile(tiling, rows, vectors) for rows, vectors in shapes}
     table = f"@tiles = internal constant [{len(inner)} x ptr] [{', '.join(f'ptr @{name}' for name in inner)}]"
     inner |= {
-        "pack_panel": tiles.pack_panel(tiling),
-        "pack_tiles": tiles.pack_tiles(tiling),
+        "pack_panel": packing.pack_panel(tiling),
+        "pack_tiles": packing.pack_tiles(tiling),
+        **({"round_rows": packing.round_rows(tiling)} if tiling.paired else {}),
         "panel": _panel(tiling),
         "from_packed": _from_packed(tiling),
         "from_unpacked": _from_unpacked(tiling),

@@ -78,7 +78,7 @@ def _unravel(words: Words, flat: Value, shape: Shape) -> list[Value]:
 def _runs(f: Function, begin: Value, end: Value, size: Value) -> Iterator[tuple[Value, Value, Value]]:
     """A flat range, as one run (outer index, first, last) for each multiple of `size` that it covers."""
     with f.loop(begin // size, end.blocks_of(size)) as outer:
-        yield outer, f.intrinsic("smax", begin - outer * size, f.constant(I64, 0)), (end - outer * size).at_most(size)
+        yield outer, (begin - outer * size).at_least(0), (end - outer * size).at_most(size)
 
 
 @contextmanager
@@ -98,9 +98,10 @@ def _positions(words: Words, begin: Value, end: Value, shape: Shape) -> Iterator
 def _as_one_row(kernel: RowKernel) -> Sweep | None:
     """Plain elementwise work on contiguous rows needs no row loop, and wastes no lanes on short rows."""
     sweep, *others = kernel.sweeps
-    if others or not kernel.rows or any(store.combine for store in sweep.stores):
+    count = sizes.product(kernel.rows) * sweep.width
+    if others or not kernel.rows or count == 1 or any(store.combine for store in sweep.stores):
         return None
-    return reshaped(sweep, (sizes.product(kernel.rows) * sweep.width,))
+    return reshaped(sweep, (count,))
 
 
 def _write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:

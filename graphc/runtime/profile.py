@@ -1,0 +1,79 @@
+"""Where a step's time goes."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.errors import GraphcError
+from graphc.graph import sizes, variable
+from graphc.program import text
+from graphc.program.program import Item, Kernel, Loop
+from graphc.runtime.backend import Step
+
+_SECONDS = 0.3
+_ROWS_SHOWN = 25
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One kernel, over all the loop steps of one call."""
+
+    work: str
+    lines: str
+    seconds: float
+    share: float
+    gflops: float | None  # for products
+
+
+@dataclass(frozen=True)
+class Profile:
+    """It prints as a table, the slowest kernel first."""
+
+    seconds: float
+    entries: list[Entry]
+
+    def __repr__(self) -> str:
+        rows = [f"{self.seconds * 1e3:.3f} ms a call", f"{'ms':>9} {'share':>6} {'GFLOP/s':>8}  work"]
+        for entry in self.entries[:_ROWS_SHOWN]:
+            rate = "" if entry.gflops is None else f"{entry.gflops:.0f}"
+            rows.append(f"{entry.seconds * 1e3:9.3f} {entry.share:6.1%} {rate:>8}  {entry.work}    # {entry.lines}")
+        if rest := self.entries[_ROWS_SHOWN:]:
+            seconds, share = sum(entry.seconds for entry in rest), sum(entry.share for entry in rest)
+            rows.append(f"{seconds * 1e3:9.3f} {share:6.1%} {'':>8}  {len(rest)} more")
+        return "\n".join(rows)
+
+
+def measure(step: Step, executor: Any, bound: Mapping[str, int], arrays: Sequence[Any]) -> Profile:
+    """Time some calls, and put the variables back. A call's time is shared out by the kernels' own clocks."""
+    if not hasattr(executor, "timed"):
+        raise GraphcError("this backend cannot time its kernels: profile with backend='numba'")
+    run, read_ticks = executor.timed(bound)
+    with variable.lock:
+        before = {target: target.value for target in step.updates}
+        try:
+            run(arrays)
+            warm_up, start, calls = read_ticks(), time.perf_counter(), 0
+            while not calls or time.perf_counter() - start < _SECONDS:
+                run(arrays)
+                calls += 1
+            seconds = (time.perf_counter() - start) / calls
+        finally:
+            for target, value in before.items():
+                target.value = value
+    ticks = {kernel: count - warm_up[kernel] for kernel, count in read_ticks().items()}
+    total, entries = max(sum(ticks.values()), 1), []
+    for kernel, repeats in _repeats([*step.program.compute, *step.program.commit], bound, 1):
+        share, flops = ticks[kernel] / total, repeats * sizes.evaluate(text.flops(kernel), bound)
+        rate = flops / (share * seconds) / 1e9 if flops and share else None
+        work = text.title(kernel) + (f", {repeats} times" if repeats > 1 else "")
+        entries.append(Entry(work, text.lines_of(kernel), share * seconds, share, rate))
+    return Profile(seconds, sorted(entries, key=lambda entry: -entry.share))
+
+
+def _repeats(items: Sequence[Item], bound: Mapping[str, int], times: int) -> Iterator[tuple[Kernel, int]]:
+    for item in items:
+        if isinstance(item, Loop):
+            yield from _repeats(item.body, bound, times * sizes.evaluate(item.length, bound))
+        else:
+            yield item, times

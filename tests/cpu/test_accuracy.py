@@ -1,0 +1,46 @@
+"""The generated math against wider arithmetic, in units in the last place."""
+
+import math
+
+import numpy as np
+import pytest
+
+import graphc as gx
+
+REFERENCES = {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x))),
+    "erf": lambda x: np.vectorize(math.erf)(x.astype(np.float64)),
+}
+
+
+def arguments(dtype):
+    """Every exponent, the busy range near 0, and the edges of overflow."""
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    anywhere = rng.integers(0, 256, 60_000 * limits.dtype.itemsize, np.uint8).view(dtype)
+    edges = [np.log(limits.max), np.log(limits.tiny), -1, 1]
+    near = [rng.normal(0, scale, 30_000) for scale in (0.5, 3, 40)] + [rng.normal(at, 0.3, 3000) for at in edges]
+    x = np.concatenate([anywhere, np.concatenate(near).astype(dtype), np.array([limits.tiny, limits.max], dtype)])
+    return np.concatenate([x[np.abs(x) >= limits.tiny], np.array([0, np.inf, -np.inf, np.nan, -1, 1], dtype)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_within_four_ulp_down_to_the_smallest_normal_result(backend, dtype):
+    if np.finfo(np.longdouble).nmant <= np.finfo(dtype).nmant:
+        pytest.skip("this platform has no wider type to compare with")
+    x, values = gx.input("x", ("n",), dtype), arguments(dtype)
+    results = gx.compile([x], {name: getattr(gx, name)(x) for name in REFERENCES}, backend=backend)(values)
+    for name, reference in REFERENCES.items():
+        with np.errstate(all="ignore"):
+            exact = reference(values.astype(np.longdouble))
+            rounded = exact.astype(dtype)
+            error = np.abs(results[name] - exact) / np.spacing(np.abs(rounded))
+        special, tiny = ~np.isfinite(rounded), np.abs(exact) < np.finfo(dtype).tiny
+        np.testing.assert_array_equal(results[name][special], rounded[special], name)
+        assert (np.abs(results[name][tiny]) <= np.finfo(dtype).tiny).all(), name
+        ordinary = ~special & ~tiny & (np.abs(rounded) < np.finfo(dtype).max)
+        assert error[ordinary].max() <= 4, (name, values[ordinary][error[ordinary].argmax()])

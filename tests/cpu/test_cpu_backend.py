@@ -1,0 +1,178 @@
+"""What is particular to the numba backend: its plans, its threads, and its targets."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphc as gx
+from graphc.program.program import Loop, Product, RowKernel, kernels
+from graphc.runtime import cores
+from graphc_backends import cache
+from graphc_backends.numba import costs, native
+from graphc_backends.numba import layout as at
+from graphc_backends.numba.executor import Call
+from graphc_backends.numba.plan import PlanWriter
+from graphc_backends.numba.race import Race
+
+
+def language_model(cell_type=gx.nn.LSTMCell, hidden=40, **options):
+    """The loss and all gradients."""
+    gx.seed(0)
+    table, cell, head = gx.nn.Embedding(19, 12), cell_type(12, hidden), gx.nn.Linear(hidden, 19)
+    tokens = gx.input("tokens", ("time", "batch"), "int32")
+    _, hs = gx.scan(cell, cell.initial(tokens.shape[1]), table(tokens))
+    loss = gx.losses.cross_entropy(head(hs), tokens[::-1])
+    params = [p for layer in (table, cell, head) for p in layer.variables.values()]
+    return gx.compile([tokens], [loss, *gx.grad(loss, params)], **options)
+
+
+def tokens_of(time, batch):
+    return np.random.default_rng(0).integers(0, 19, (time, batch)).astype(np.int32)
+
+
+def loops_of(function):
+    return [item for item in function.step.program.compute if isinstance(item, Loop)]
+
+
+@pytest.mark.parametrize("cell", [gx.nn.RNNCell, gx.nn.GRUCell, gx.nn.LSTMCell, gx.nn.LayerNormLSTMCell])
+def test_a_step_is_one_product_and_one_kernel_on_independent_rows(cell):
+    loops = loops_of(language_model(cell, backend="numpy"))
+    assert [[type(item) for item in loop.body] for loop in loops] == [[Product, RowKernel], [RowKernel, Product]]
+    assert [loop.batch for loop in loops] == [gx.size("batch")] * 2
+
+
+def test_rows_are_not_independent_if_the_body_mixes_them():
+    xs = gx.input("xs", ("time", "batch", 8))
+    for mix in (lambda h: h.mean(0), lambda h: h[::-1], lambda h: h[0]):
+        last, _ = gx.scan(lambda h, x, mix=mix: (gx.tanh(h + x) - mix(h), None), xs[0], xs)
+        assert [loop.batch for loop in loops_of(gx.compile([xs], last, backend="numpy"))] == [None]
+
+
+def test_softmax_and_layer_norm_are_one_kernel_and_so_is_an_update():
+    x, norm = gx.input("x", ("rows", 50)), gx.nn.LayerNorm(50)
+    assert len(gx.compile([x], gx.softmax(norm(x)), backend="numpy").step.program.compute) == 1
+    program = gx.compile([x], [], gx.optim.Adam(0.1).minimize(norm(x).sum(), [norm.weight])).step.program
+    assert sorted(len(kernel.sweeps[0].stores) for kernel in kernels(program.commit))[-1] == 3
+
+
+def test_another_batch_or_length_compiles_nothing(monkeypatch):
+    function = language_model()
+    monkeypatch.setattr(native.Library, "__init__", None)
+    for shape in [(1, 1), (3, 70), (200, 2)]:
+        assert np.isfinite(function(tokens_of(*shape))[0])
+
+
+def test_a_warm_cache_generates_no_machine_code(monkeypatch):
+    expected = language_model(hidden=21)(tokens_of(4, 3))[0]
+    monkeypatch.setattr(native, "_object_code", None)
+    assert language_model(hidden=21)(tokens_of(4, 3))[0] == expected
+
+
+def test_a_step_is_one_native_call_with_no_python_in_the_loop():
+    function, counts = language_model(threads=1), []
+    for length in (2, 200):
+        tokens, events = tokens_of(length, 3), []
+        function(tokens)
+        sys.setprofile(lambda frame, event, _, events=events: events.append(event))
+        function(tokens)
+        sys.setprofile(None)
+        counts.append(len(events))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16, 64])
+def test_any_number_of_threads_gives_the_reference(threads, monkeypatch):
+    monkeypatch.setattr(cores, "count", lambda: 64)
+    monkeypatch.setattr(costs, "TASK", 50)  # so that small work is shared too
+    function, reference = language_model(hidden=70, threads=threads), language_model(hidden=70, backend="numpy")
+    for shape in [(3, 1), (2, 5), (3, 131), (20, 140)]:
+        for result, expected in zip(function(tokens_of(*shape)), reference(tokens_of(*shape))):
+            np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-6)
+    writer = PlanWriter(function.executor.code, {"time": 3, "batch": 5}, threads, {})
+    assert writer.write()[0] and writer.is_shared
+
+
+def test_many_threads_do_not_each_copy_the_gradients(monkeypatch):
+    monkeypatch.setattr(cores, "count", lambda: 64)
+    sizes = []
+    for threads in (1, 64):
+        code = language_model(hidden=512, threads=threads).executor.code
+        sizes.append(PlanWriter(code, {"time": 50, "batch": 64}, threads, {}).write()[2])
+    assert sizes[1] < 1.2 * sizes[0]
+
+
+def test_the_plans_that_race_give_the_same_bits(monkeypatch):
+    monkeypatch.setattr(cores, "count", lambda: 4)
+    executor, tokens = language_model(hidden=70).executor, tokens_of(40, 33)
+    plans = [Call(executor, PlanWriter(executor.code, {"time": 40, "batch": 33}, n, {})) for n in (1, 4)]
+    assert at.PHASE in plans[1].plan and plans[1].threads == 4
+    for alone, shared in zip(*(plan([tokens]) for plan in plans)):
+        np.testing.assert_array_equal(alone, shared)
+
+
+def test_the_race_keeps_the_faster_plan_and_notices_a_change(monkeypatch):
+    clock, cost = [0.0], {"first": 3, "second": 1}
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+    def plan(name):
+        def run(_):
+            clock[0] += cost[name]
+            return name
+
+        return run
+
+    race = Race(plan("first"), lambda: plan("second"))
+    assert [race([]) for _ in range(1000)].count("second") > 950
+    cost["second"] = 9
+    assert [race([]) for _ in range(2000)][1000:].count("first") > 950
+
+
+def test_a_while_loop_stops_once_it_is_done():
+    limit = gx.input("limit", ())
+    doubled = gx.while_loop(lambda x: x < limit, lambda x: 2 * x, 1.0, max_steps=10**15)
+    function = gx.compile([limit], doubled)
+    assert [function(n) for n in (0, 2, 3, 100, 200)] == [1, 2, 4, 128, 256]
+
+
+def test_profile_accounts_for_a_call_and_changes_nothing():
+    x, weight = gx.input("x", ("rows", 64)), gx.param(np.ones((64, 64)))
+    function = gx.compile([x], [], gx.optim.SGD(0.1).minimize(gx.tanh(x @ weight * 0.01).sum()))
+    profile = function.profile(np.ones((100, 64)))
+    assert sum(entry.share for entry in profile.entries) == pytest.approx(1)
+    assert sum(entry.gflops is not None for entry in profile.entries) == 2
+    assert Path(__file__).name in repr(profile)
+    assert (weight.value == 1).all()
+
+
+def test_explain_tells_what_left_the_loop_and_shows_code_on_request(capsys):
+    function = language_model()
+    text = function.explain()
+    assert text in capsys.readouterr().out
+    assert "a weight's gradient left its loop" in text and "loop back over time steps, batch independent rows" in text
+    assert "define" not in text and "define" in function.explain(code=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the narrower targets are x86")
+@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("generic", "")])
+def test_narrower_processors(cpu, features):
+    folder = Path(__file__).parent
+    chosen = [
+        folder / "test_cpu_products.py",
+        folder / "test_accuracy.py",
+        f"{__file__}::test_any_number_of_threads_gives_the_reference[3]",
+    ]
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not cupy", *map(str, chosen)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
+def test_the_cache_is_private():
+    language_model(hidden=22)
+    entries = list(cache.directory().iterdir())
+    assert entries and all(entry.stat().st_mode & 0o077 == 0 for entry in entries)
