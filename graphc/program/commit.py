@@ -50,7 +50,7 @@ class Commit:
         group_of: dict[Tensor, _Group] = {}
         for variable in self.updates:
             if variable not in group_of:
-                group_of |= dict.fromkeys(walk.postorder([variable], links.__getitem__), _Group())
+                group_of |= dict.fromkeys(walk.postorder(list[Tensor]([variable]), links.__getitem__), _Group())
             group_of[variable].variables.append(variable)
         for node in filter(self.deferred.__contains__, order):
             group_of[node].nodes.append(node)

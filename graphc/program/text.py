@@ -16,9 +16,11 @@ from graphc.program.program import (
     ColumnKernel,
     HostCall,
     Item,
+    Kernel,
     Loop,
     Product,
     Sweep,
+    row_shape,
     sweeps,
 )
 
@@ -73,6 +75,12 @@ def flops(item: Item) -> Dim:
     if isinstance(item, Loop):
         return item.length * sizes.total(map(flops, item.body))
     return 2 * sizes.product(item.out.shape) * item.a.shape[-1] if isinstance(item, Product) else 0
+
+
+def elements(kernel: Kernel) -> Dim:
+    """Elementwise operations."""
+    rows = sizes.product(row_shape(kernel) + (kernel.reduced if isinstance(kernel, ColumnKernel) else ()))
+    return rows * sizes.total(sweep.width * (len(sweep.ops) + len(sweep.stores)) for sweep in sweeps(kernel))
 
 
 class _Printer:

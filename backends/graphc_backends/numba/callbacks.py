@@ -20,7 +20,7 @@ _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64), *[ctypes.c
 class Callback:
     """Looks like a kernel to the scheduler. `fail` gets any exception, which cannot pass through native code."""
 
-    def __init__(self, call: HostCall, failed: Callable[[], bool], fail: Callable[[BaseException], None]) -> None:
+    def __init__(self, call: HostCall, failed: Callable[[], Any], fail: Callable[[BaseException], None]) -> None:
         self.views = [*call.inputs, call.out]
         self.words: list[Word] = [word for view in self.views for word in (Address.of(view), *view.shape)]
 
@@ -45,4 +45,5 @@ class Callback:
 
 def _array_at(address: int, shape: list[int], view: View) -> Array:
     dtype = view.buffer.dtype
-    return np.ndarray(shape, dtype, (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address))
+    raw = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memoryview(raw))

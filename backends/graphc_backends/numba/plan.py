@@ -203,8 +203,9 @@ class PlanWriter:
             units = elements * math.ceil(rows / height) * math.ceil(columns / width)
         addresses = Address.of(a), Address(packed.packed) if packed else Address.of(b), Address.of(product.out)
         a_strides, b_strides = ([stride * dtype.itemsize for stride in view.strides] for view in (a, b))
+        (a_row, a_step), (b_step, b_column) = a_strides[-2:], b_strides[-2:]
         sized = rows, a.shape[-1], columns, panel, int(packed is not None), height, width, len(batch)
-        words: list[Word] = [*Operands[Word](*addresses, *a_strides[-2:], *b_strides[-2:], *sized)]
+        words: list[Word] = [*Operands[Word](*addresses, a_row, a_step, b_step, b_column, *sized)]
         words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
         return self.code.products(dtype).address("multiply"), words, units
 
