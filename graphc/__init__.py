@@ -1,14 +1,19 @@
 """graphc: declare a model as the textbook does, compile its whole training step, and run it."""
 
+import importlib
+import os
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
 from numpy import bool, float32, float64, int32, int64, newaxis
 
-from graphc import losses, nn, ops, optim, random
+from graphc import debug, losses, nn, ops, optim, random
 from graphc.control.branch import cond, while_loop
 from graphc.control.check import check_grad
+from graphc.control.checkpoints import checkpoint
 from graphc.control.gradients import custom_grad, grad, jvp, vjp
 from graphc.control.scan import scan, vmap
+from graphc.drawing import draw, formula
 from graphc.errors import (
     DivergedError,
     DTypeError,
@@ -17,6 +22,7 @@ from graphc.errors import (
     ShapeError,
     SkippedStepWarning,
 )
+from graphc.export import export_onnx
 from graphc.fitting.loop import fit
 from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
@@ -114,6 +120,7 @@ from graphc.ops.elementwise import (
     trunc,
     where,
 )
+from graphc.ops.host import host_call
 from graphc.ops.indexing import one_hot, take, take_along_axis
 from graphc.ops.linalg import einsum, matmul, outer, tensordot, vecdot
 from graphc.ops.manipulation import (
@@ -161,3 +168,12 @@ from graphc.random import seed
 from graphc.runtime.effects import with_update
 from graphc.runtime.function import Function, compile
 from graphc.storage import load, save
+
+if TYPE_CHECKING or "PMI_RANK" in os.environ:  # under mpiexec, an exception must end the job from here on
+    from graphc import parallel
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "parallel":
+            raise AttributeError(f"module 'graphc' has no attribute {name!r}")
+        return importlib.import_module("graphc.parallel")

@@ -1,0 +1,56 @@
+"""Printing from the middle of a compiled function."""
+
+import builtins
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.errors import GraphcError
+from graphc.graph import context, tree
+from graphc.graph.context import Source
+from graphc.graph.dtypes import BOOL, Array
+from graphc.graph.tensor import Tensor
+from graphc.ops.elementwise import where
+from graphc.ops.operands import as_tensor
+from graphc.primitives.host import HOST_CALL
+
+
+def print(x: Any, text: str = "", *values: Any) -> Any:
+    """`x`, such that computing it prints a line: once in each call, or in each step of a scan. Use the result.
+
+    With `values`, the line is `text.format(*values)`. Without, it is `x` after the label `text`.
+    """
+    if isinstance(x, str) or not isinstance(text, str):
+        raise GraphcError("gx.debug.print takes a tensor and then text, and its result must be used: h = print(h, 'h')")
+    x = tree.map_leaves(as_tensor, x)
+    shown = tree.map_leaves(as_tensor, values) if values else (x,)
+    steps = [argument for argument in context.current.open_scopes if "length" in argument.attrs]
+    printer = _Printer(text, bool(values), shown, len(steps), context.user_line())
+    # Reading the steps keeps the call inside its loops, and selecting by its result keeps it alive.
+    printed = HOST_CALL(*steps, *tree.leaves(shown), function=printer, shape=(), dtype=BOOL)
+    return tree.map_leaves(lambda leaf: where(printed, leaf, False), x)
+
+
+@dataclass(eq=False, repr=False)
+class _Printer:
+    text: str
+    is_format: bool
+    shown: tuple[Tensor, ...]
+    depth: int
+    source: Source
+
+    def __repr__(self) -> str:
+        return "gx.debug.print"
+
+    def __call__(self, shape: tuple[int, ...], *arrays: Array) -> bool:
+        steps, values = arrays[: self.depth], tree.refill(self.shown, (array[()] for array in arrays[self.depth :]))
+        prefix = f"[step {', '.join(map(str, steps))}] " if steps else ""
+        builtins.print(prefix + self._line(values), flush=True)
+        return True
+
+    def _line(self, values: tuple[Any, ...]) -> str:
+        if not self.is_format:
+            return f"{self.text or self.source}: {values[0]!s}"
+        try:
+            return self.text.format(*values)
+        except (LookupError, TypeError, ValueError) as error:
+            raise GraphcError(f"{self} cannot fill in {self.text!r}: {error} (at {self.source})") from None

@@ -1,0 +1,149 @@
+"""Ops that ONNX lacks, or means otherwise at the edges, spelled in those that it has."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+import graphc as gx
+from graphc.compiler import simplify
+from graphc.compiler.rewrite import rewrite
+from graphc.graph import walk
+from graphc.graph.dtypes import BOOL, INT32, INT64
+from graphc.graph.primitive import Primitive, like_first
+from graphc.graph.tensor import Tensor
+from graphc.primitives import elementwise as ew
+from graphc.primitives import reductions
+from graphc.primitives.leaves import from_array
+from graphc.primitives.lookups import TAKE
+
+# native(*inputs, op=..., attributes=...) is an ONNX op on values of one shape and type.
+NATIVE = Primitive("native", "elementwise", like_first)
+
+
+def _native(op: str, *inputs: Tensor, **attributes: int) -> Tensor:
+    return NATIVE(*inputs, op=op, attributes=tuple(attributes.items()))
+
+
+def _not(x: Tensor) -> Tensor:
+    return _native("Not", x)
+
+
+def _log1p(node: Tensor, x: Tensor) -> Tensor:
+    """Dividing by what was really added cancels the rounding of 1 + x."""
+    u = 1 + x
+    return gx.where((u == 1) | (u == math.inf), x, gx.log(u) * (x / (u - 1)))
+
+
+def _expm1(node: Tensor, x: Tensor) -> Tensor:
+    u = gx.exp(x)
+    return gx.where(u == 1, x, gx.where(abs(x) < 1, (u - 1) * (x / gx.log(u)), u - 1))
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    return (x < 0) | (1 / x < 0)  # -0.0 too
+
+
+def _copysign(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return abs(a) * (1 - 2 * _is_negative(b).astype(a.dtype))
+
+
+def _atan2(node: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    slope = gx.where(abs(y) == abs(x), _not(y == 0).astype(y.dtype), abs(y / x))  # 0 / 0 and inf / inf
+    angle = gx.atan(slope)
+    return _copysign(node, gx.where(_is_negative(x), math.pi - angle, angle), y)
+
+
+def _safe_divisor(b: Tensor) -> Tensor:
+    """An integer division by 0, or of the lowest value by -1, would stop the process."""
+    return gx.where((b == 0) | (b == -1), 1, b)
+
+
+def _wraps(rest: Tensor, b: Tensor) -> Tensor:
+    """Whether a division that rounded towards zero, and left `rest`, should have rounded down."""
+    return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+
+
+def _remainder(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if node.dtype.kind != "f":
+        return _native("Mod", a, _safe_divisor(b))
+    rest = _native("Mod", a, b, fmod=1)
+    return gx.where(_wraps(rest, b), rest + b, rest)
+
+
+def _floor_divide(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if node.dtype.kind == "f":
+        rest = _native("Mod", a, b, fmod=1)
+        return gx.where(b == 0, a / b, gx.round((a - rest) / b) - _wraps(rest, b))
+    safe = _safe_divisor(b)
+    quotient = _native("Div", a, safe)
+    return gx.where(safe == b, quotient - _wraps(a - quotient * safe, safe), a * b)
+
+
+def _power_of_two(exponent: Tensor, most: int) -> Tensor:
+    """0 unless the exponent lies between 0 and `most`. ONNX shifts only unsigned types."""
+    powers = np.append(np.left_shift(1, np.arange(most + 1)), 0).astype(exponent.dtype)
+    inside = (exponent >= 0) & (exponent <= most)
+    return TAKE(from_array(powers), ew.cast(gx.where(inside, exponent, most + 1), INT64))
+
+
+def _shift_right(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    power = _power_of_two(b, 8 * a.dtype.itemsize - 2)
+    return gx.where(power == 0, -(a < 0).astype(a.dtype), _floor_divide(node, a, power))
+
+
+def _cast(node: Tensor, x: Tensor) -> Tensor:
+    if x.dtype.kind != "f" or node.dtype.kind != "i":
+        return ew.cast(x, node.dtype)
+    low, high = np.iinfo(node.dtype).min, np.iinfo(node.dtype).max
+    inside = ew.cast(gx.where(abs(x) < -float(low), x, 0), node.dtype)
+    return gx.where(x >= -float(low), high, gx.where(x <= float(low), low, inside))
+
+
+def _where(node: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return (condition & a) | (_not(condition) & b) if node.dtype == BOOL else ew.WHERE(condition, a, b)
+
+
+def _anywhere(found: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return reductions.MAX(ew.cast(found, INT32), axes=axes) > 0
+
+
+def _extreme(node: Tensor, x: Tensor) -> Tensor:
+    """ONNX leaves open whether a NaN is passed on."""
+    result = node.op(x, **node.attrs)
+    return gx.where(_anywhere(_not(x == x), node.attrs["axes"]), math.nan, result) if x.dtype.kind == "f" else result
+
+
+def _softmax(node: Tensor, x: Tensor) -> Tensor:
+    """ONNX gives NaN for a row that is all -inf."""
+    op, masked = ("Softmax", 0) if node.op is reductions.SOFTMAX else ("LogSoftmax", -math.inf)
+    return gx.where(_anywhere(_not(x == -math.inf), (x.ndim - 1,)), _native(op, x, axis=-1), masked)
+
+
+_SPELLINGS: dict[Primitive, Callable[..., Tensor]] = {
+    ew.LOG1P: _log1p,
+    ew.EXPM1: _expm1,
+    ew.COPYSIGN: _copysign,
+    ew.ATAN2: _atan2,
+    ew.REMAINDER: _remainder,
+    ew.FLOOR_DIVIDE: _floor_divide,
+    ew.SHIFT_LEFT: lambda node, a, b: a * _power_of_two(b, 8 * a.dtype.itemsize - 1),
+    ew.SHIFT_RIGHT: _shift_right,
+    ew.TRUNC: lambda node, x: gx.where(x < 0, gx.ceil(x), gx.floor(x)),
+    ew.RELU: lambda node, x: ew.RELU(x) if x.dtype.kind == "f" else gx.maximum(x, 0),
+    ew.NOT_EQUAL: lambda node, a, b: _not(a == b),
+    ew.CAST: _cast,
+    ew.WHERE: _where,
+    reductions.MAX: _extreme,
+    reductions.MIN: _extreme,
+    reductions.SOFTMAX: _softmax,
+    reductions.LOG_SOFTMAX: _softmax,
+}
+
+
+def respelled(graph: Sequence[Tensor]) -> list[Tensor]:
+    def change(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        return _SPELLINGS[node.op](node, *inputs) if node.op in _SPELLINGS else walk.with_inputs(node, inputs)
+
+    return rewrite(walk.transform(graph, change), simplify.REQUIRED, Counter())
