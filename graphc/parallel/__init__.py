@@ -1,0 +1,9 @@
+"""Data-parallel training on MPI. mpi4py is imported, and MPI started, at the first use."""
+
+from graphc.parallel import ending
+from graphc.parallel.api import compile, rank, share, size, threads
+from graphc.parallel.function import ParallelFunction
+
+__all__ = ["ParallelFunction", "compile", "rank", "share", "size", "threads"]
+
+ending.watch_start()

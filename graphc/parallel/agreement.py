@@ -1,0 +1,36 @@
+"""Refusing ranks that built different models."""
+
+from collections import Counter
+from itertools import zip_longest
+
+from graphc.errors import GraphcError
+from graphc.graph import walk
+from graphc.parallel.cut import Cut
+from graphc.parallel.world import world
+from graphc.primitives.leaves import LITERAL
+
+
+def describe(cut: Cut) -> list[str]:
+    """What all ranks must have in common. Shards may differ in size, so only the variables' shapes count."""
+    lines = [
+        f"the variable {name!r}, {each.dtype}{'' if each in cut.own else list(each.shape)}"
+        for name, each in cut.variables.items()
+    ]
+    ops = Counter(node.op.name for node in cut.nodes if node.op.kind not in ("leaf", "view"))
+    lines += [f"{count} of the op {name!r}" for name, count in sorted(ops.items())]
+    _, _, updates = cut.second_half(cut.shared)
+    constants = [node.attrs["value"] for node in walk.nodes(updates.values()) if node.op is LITERAL]
+    return [*lines, *(f"the constant {value!r} in its updates" for value in constants)]
+
+
+def require(lines: list[str]) -> None:
+    """All ranks raise if one's description is not rank 0's."""
+    ranks = world()
+    ranks.meet("the comparison of the models")
+    differences = (
+        f"rank {ranks.rank} has {own} where rank 0 has {first}"
+        for own, first in zip_longest(lines, ranks.comm.bcast(lines), fillvalue="nothing more")
+        if own != first
+    )
+    if found := next(filter(None, ranks.comm.allgather(next(differences, None))), None):
+        raise GraphcError(f"the ranks built different models: {found}")

@@ -1,0 +1,57 @@
+"""Many arrays as a few flat buffers, so that an exchange is a few messages."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import cast
+
+import numpy as np
+
+from graphc.graph.dtypes import Array, DType
+from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable, lock
+
+
+class Flat:
+    """One buffer for each dtype, and in `views` a part of one for each tensor. `dtype` overrides their own."""
+
+    def __init__(
+        self, tensors: Sequence[Tensor], dtype: DType | None = None, zeros: Callable[..., Array] = np.zeros
+    ) -> None:
+        shapes = [cast("tuple[int, ...]", x.shape) for x in tensors]
+        dtypes = [x.dtype if dtype is None else dtype for x in tensors]
+        lengths, starts = dict.fromkeys(dtypes, 0), []
+        for shape, each in zip(shapes, dtypes):
+            starts.append(lengths[each])
+            lengths[each] += math.prod(shape)
+        buffers = {each: zeros(length, each) for each, length in lengths.items()}
+        self.buffers = [buffer for buffer in buffers.values() if buffer.size]
+        self.views = [
+            buffers[each][start : start + math.prod(shape)].reshape(shape)
+            for shape, each, start in zip(shapes, dtypes, starts)
+        ]
+
+    def fill(self, arrays: Iterable[Array], share: float) -> None:
+        """Hold `share` times each array. A share of 0 hides even NaN, such as the mean over an empty shard."""
+        for view, array in zip(self.views, arrays):
+            if share:
+                np.multiply(array, share, out=view, dtype=view.dtype)
+            else:
+                view[...] = 0
+
+
+class Snapshot(Flat):
+    """The values of some variables."""
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        super().__init__(variables)
+        self.variables = variables
+
+    def take(self) -> None:
+        with lock:
+            for view, each in zip(self.views, self.variables):
+                view[...] = each.current()
+
+    def restore(self) -> None:
+        with lock:
+            for view, each in zip(self.views, self.variables):
+                each.value = view

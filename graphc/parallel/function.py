@@ -1,0 +1,129 @@
+"""What the functions of both modes share: the two compiled halves, and the buffers between them."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import graphc as gx
+from graphc.graph import tree
+from graphc.graph.dtypes import FLOAT32, FLOAT64, Array
+from graphc.graph.sizes import Size
+from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable
+from graphc.parallel import cards, compression
+from graphc.parallel.buffers import Flat, Snapshot
+from graphc.parallel.cut import Cut
+from graphc.parallel.options import Exchange
+from graphc.parallel.shards import Splitter
+from graphc.parallel.world import world
+from graphc.runtime.function import Function
+from graphc.settings import require_nonnegative
+
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `compile`, checked."""
+
+    inputs: Sequence[Tensor | Size]
+    structure: Any
+    cut: Cut
+    weight: Tensor
+    splitter: Splitter | None
+    exchange: Exchange
+    compile_first: Callable[..., Function]
+    compile_second: Callable[..., Function]
+
+
+class Shard(NamedTuple):
+    """What the first half made of one rank's data."""
+
+    weight: float
+    gradients: list[Array]
+    means: list[Array]
+    carried: list[Array]
+    rows: list[Array]
+
+
+class ParallelFunction(ABC):
+    """A training step that all ranks call together.
+
+    variables: as a `gx.Function`'s, under the same names.
+    own: those of them that follow this rank's data, such as a carry, and so differ from rank to rank.
+    bytes_sent: by this rank, in all steps so far.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._cut, self._exchange, self._world = request, request.cut, request.exchange, world()
+        self._name = f"parallel function {next(_numbers)}"
+        self.variables = self._cut.variables
+        self.own = {name: each for name, each in self.variables.items() if each in self._cut.own}
+        self.bytes_sent = 0
+        self._calls, self._begun = 0, False
+        self._gradients = Flat(self._cut.gradients, zeros=cards.zeros if self._exchange.cuda_aware else np.zeros)
+        self._means = Flat(self._cut.means, FLOAT64)
+
+    def __call__(self, /, *arguments: Any, **by_name: Any) -> Any:
+        self._begin()
+        results = self._step(arguments, by_name)
+        self._calls += 1
+        return tree.refill(self._request.structure, results)
+
+    @abstractmethod
+    def _step(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[Array]: ...
+
+    @abstractmethod
+    def steps(self, total: int, start: int = 0) -> Iterator[int]:
+        """`range(start, total)` for a loop that makes one call a turn. Async workers go on until the server is done."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Average what ranks have learned alone since the last exchange, in the sync mode with `every` above 1."""
+
+    def broadcast(self) -> None:
+        """Give every rank the values of rank 0, except for `own`. Compiling and the first call both do this."""
+        self._world.meet(f"a broadcast of {self._name}")
+        snapshot = Snapshot([each for name, each in self.variables.items() if name not in self.own])
+        snapshot.take()
+        for buffer in snapshot.buffers:
+            self._world.comm.Bcast(buffer)
+        snapshot.restore()
+
+    def connect(self) -> None:
+        """Called once, when all ranks have compiled."""
+        self.broadcast()
+
+    def _begin(self) -> None:
+        if not self._begun:  # a checkpoint may have been loaded since compiling, on rank 0 alone
+            self.broadcast()
+            self._begun = True
+
+    def _compile_first(self) -> Callable[[Sequence[Any], Mapping[str, Any]], Shard]:
+        request, cut, on_card = self._request, self._cut, self._exchange.cuda_aware
+        lure = {"on the card": cards.zeros(1, FLOAT32)} if on_card else {}  # one such input keeps all results there
+        inputs = [*request.inputs, *(gx.input(name, (1,)) for name in lure)]
+        function = request.compile_first(inputs, cut.first_half(request.weight, self._world.rank))
+
+        def run(arguments: Sequence[Any], by_name: Mapping[str, Any]) -> Shard:
+            if request.splitter is not None:
+                arguments, by_name = request.splitter(arguments, by_name), {}
+            gradients, *rest = function(*arguments, **by_name, **lure)
+            [weight], means, carried, rows = ([*map(cards.to_host, part)] for part in rest)
+            require_nonnegative(weight=float(weight))
+            return Shard(
+                float(weight), gradients if on_card else [*map(cards.to_host, gradients)], means, carried, rows
+            )
+
+        return run
+
+    def _compile_second(self, targets: Iterable[Variable]) -> Function:
+        return self._request.compile_second(*self._cut.second_half(targets))
+
+    def _codecs(self, flat: Flat, ranks: int) -> list[compression.Exact]:
+        exchange = self._exchange
+        return [compression.codec(buffer, exchange.compress, exchange.density, ranks) for buffer in flat.buffers]

@@ -1,0 +1,111 @@
+"""Ranks that move in step: they average their gradients, or every few steps what they have learned."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.graph.dtypes import Array
+from graphc.parallel import cards
+from graphc.parallel.buffers import Flat, Snapshot
+from graphc.parallel.compression import Exact
+from graphc.parallel.function import ParallelFunction, Request, Shard
+
+
+class _InStep(ParallelFunction):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._first, self._second = self._compile_first(), self._compile_second(self._cut.updates)
+        self._place = f"a step of {self._name}"
+
+    def steps(self, total: int, start: int = 0) -> Iterator[int]:
+        yield from range(start, total)
+        self.synchronize()
+
+    def _share(self, place: str, weight: float) -> float:
+        weights = self._world.meet(place, weight)
+        total = float(weights.sum())
+        return weight / total if total else 1 / len(weights)
+
+    def _add_up(self, codecs: Sequence[Exact]) -> None:
+        with np.errstate(all="ignore"):  # the update reports what is not finite
+            for codec in codecs:
+                codec.add_up(self._world.comm)
+                self.bytes_sent += codec.traffic(self._world.size)
+
+    def _outputs(self, shard: Shard, others: Sequence[Array]) -> list[Array]:
+        rows, splitter = shard.rows, self._request.splitter
+        if rows and splitter is not None:
+            self._world.meet(f"the outputs of {self._name}")
+            self.bytes_sent += (self._world.size - 1) * sum(array.nbytes for array in rows)
+            parts = zip(*self._world.comm.allgather(rows))
+            rows = [np.concatenate(arrays, splitter.axis(x)) for x, arrays in zip(self._cut.rows, parts)]
+        sources = iter(others), iter(rows)
+        return [next(sources[is_row]) for is_row in self._cut.is_row]
+
+
+class AllReduce(_InStep):
+    """Every rank applies the same mean gradient, so the params never differ."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._channels = [*self._codecs(self._gradients, self._world.size), *map(Exact, self._means.buffers)]
+
+    def _step(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[Array]:
+        try:
+            shard = self._first(arguments, by_name)
+        except Exception as error:
+            self._world.meet(self._place, failure=error)
+        share = self._share(self._place, shard.weight)
+        self._gradients.fill(shard.gradients, share)
+        self._means.fill(shard.means, share)
+        if self._exchange.cuda_aware:
+            cards.wait()
+        self._add_up(self._channels)
+        others = self._second(*self._gradients.views, *self._means.views, *shard.carried)
+        return self._outputs(shard, [*map(cards.to_host, others)])
+
+    def synchronize(self) -> None:
+        """There is never anything to make up."""
+
+
+class LocalSteps(_InStep):
+    """Each rank trains alone for `every` steps. Then params and statistics all move by the mean of their changes."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        statistics = self._cut.statistics
+        params = [each for each in self._cut.updates if each.trainable and each not in statistics]
+        self._agreed = Snapshot(params), Snapshot([each for each in statistics if each.dtype.kind == "f"])
+        self._changes = [Flat(snapshot.variables) for snapshot in self._agreed]
+        self._channels = [*self._codecs(self._changes[0], self._world.size), *map(Exact, self._changes[1].buffers)]
+        self._alone, self._weight = 0, 0.0  # since the last exchange
+
+    def _step(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[Array]:
+        shard = self._first(arguments, by_name)
+        if not self._alone:
+            for snapshot in self._agreed:
+                snapshot.take()
+        self._gradients.fill(shard.gradients, bool(shard.weight))
+        others = self._second(*self._gradients.views, *shard.means, *shard.carried)
+        self._alone, self._weight = self._alone + 1, self._weight + shard.weight
+        if self._alone == self._exchange.every:
+            self.synchronize()
+        return self._outputs(shard, others)
+
+    def synchronize(self) -> None:
+        if not self._alone:
+            return
+        share = self._share(f"an exchange of {self._name}", self._weight)
+        for agreed, changes in zip(self._agreed, self._changes):
+            changes.fill((each.value - before for each, before in zip(agreed.variables, agreed.views)), share)
+        self._add_up(self._channels)
+        for agreed, changes in zip(self._agreed, self._changes):
+            for values, change in zip(agreed.buffers, changes.buffers):
+                values += change
+            agreed.restore()
+        self._alone, self._weight = 0, 0.0
+
+    def broadcast(self) -> None:
+        super().broadcast()
+        self._alone, self._weight = 0, 0.0

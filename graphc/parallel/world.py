@@ -1,0 +1,136 @@
+"""The ranks of the job: waiting for each other, and noticing when one has failed or left."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.graph.dtypes import Array
+from graphc.parallel import ending
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+T = TypeVar("T")
+
+_SPIN_SECONDS = 2e-3
+_NAP_SECONDS = 1e-4
+_EXIT = "the end of its program"
+
+
+class World:
+    """Every collective follows a `meet`, so that ranks which are out of step raise instead of hanging."""
+
+    def __init__(self, comm: Intracomm) -> None:
+        self.comm, self.rank, self.size = comm, comm.rank, comm.size
+        self.broken: str | None = None  # why no further exchange can work
+        self._farewells = comm.Dup()  # between rank 0 and each other rank
+        self._departed = False
+
+    def wait(self, ready: Callable[[], T | None]) -> T:
+        """Poll until there is a result. MPI's own waits hold a core, and Ctrl-C cannot reach them."""
+        self._require_whole()
+        began = time.perf_counter()
+        try:
+            while not (result := ready()):
+                if time.perf_counter() - began < _SPIN_SECONDS:
+                    os.sched_yield()
+                else:
+                    time.sleep(_NAP_SECONDS)
+        except BaseException as error:
+            self.broken = self.broken or f"rank {self.rank} broke off an exchange: {error!r}"
+            raise
+        return result
+
+    def meet(self, place: str, value: float = 0.0, failure: Exception | None = None) -> Array:
+        """Wait until all ranks are at `place`, and return each one's value. If any brings a failure, all raise."""
+        self._require_whole()
+        own = np.array([zlib.crc32(place.encode()), failure is not None, value], np.float64)
+        table = np.empty((self.size, len(own)))
+        self.wait(self.comm.Iallgather(own, table).Test)
+        if (table[:, :2] != (own[0], 0)).any():
+            self._raise_together(place, failure)
+        return table[:, 2]
+
+    def _raise_together(self, place: str, failure: Exception | None) -> None:
+        places, causes = zip(*self.comm.allgather((place, failure and f"{type(failure).__name__}: {failure}")))
+        for rank, other in enumerate(places):
+            if other != place:
+                self.broken = f"rank {self.rank} is at {place}, but rank {rank} is at {other}"
+        if failure is not None:
+            raise failure
+        self._require_whole()
+        raise next(GraphcError(f"rank {rank} failed with {cause}") for rank, cause in enumerate(causes) if cause)
+
+    @contextmanager
+    def together(self, place: str) -> Iterator[None]:
+        """Ranks leave this block together, and all raise if one does."""
+        try:
+            yield
+        except Exception as error:
+            self.meet(place, failure=error)
+        self.meet(place)
+
+    def fail(self, cause: str) -> None:
+        self.broken = cause
+        self._require_whole()
+
+    def _require_whole(self) -> None:
+        if self.broken:
+            raise GraphcError(self.broken)
+
+    def depart(self) -> None:
+        """Tell whoever may be waiting for a message from this rank that none will come."""
+        if not self._departed:
+            self._departed = True
+            for rank in self._partners():
+                self._farewells.Isend(b"", rank).Free()
+
+    def has_departed(self, rank: int) -> bool:
+        return self._farewells.Iprobe(rank)
+
+    def _partners(self) -> range:
+        return range(1, self.size) if self.rank == 0 else range(1)
+
+    def leave(self) -> None:
+        from mpi4py import MPI
+
+        if MPI.Is_finalized():
+            return
+        try:
+            self.depart()
+            self.meet(_EXIT)
+        except (GraphcError, KeyboardInterrupt):
+            self.abort()
+        for rank in self._partners():
+            self._farewells.Recv(bytearray(), rank)
+
+    def abort(self) -> None:
+        print(f"rank {self.rank} of {self.size} is ending the job", file=sys.stderr)
+        ending.let_output_arrive()
+        self.comm.Abort(1)
+
+
+@functools.cache
+def world() -> World:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise GraphcError(
+            f"parallel training needs graphc's `mpi` extra and an MPI, such as `pip install mpich`: {error}"
+        ) from None
+    joined = World(MPI.COMM_WORLD.Dup())
+    if joined.size > 1:
+        ending.after_uncaught_exception(joined.abort)
+        atexit.register(joined.leave)
+    return joined
