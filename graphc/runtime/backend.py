@@ -16,7 +16,7 @@ from graphc.graph.variable import Variable
 if TYPE_CHECKING:
     from graphc.program.program import Program
 
-BUILT_IN = ("numpy", "numba")
+BUILT_IN = ("numpy", "numba", "cupy")
 
 
 @dataclass(eq=False)
@@ -43,7 +43,11 @@ Run = Callable[[Sequence[Any]], list[Any]]
 
 
 class Executor(Protocol):
-    """A compiled Step. Calls hold the variables' lock, and commit every update or none."""
+    """A compiled Step. Calls hold the variables' lock, and commit every update or none.
+
+    It may also have a static `convert(value, dtype, what)`, which replaces `dtypes.convert` for inputs that are
+    not NumPy arrays of the right dtype, so that arrays on a device can stay there.
+    """
 
     precisions: tuple[str, ...]
 

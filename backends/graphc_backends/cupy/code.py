@@ -1,0 +1,120 @@
+"""Everything about a Program that does not depend on the named sizes: its launches, their text and lifetimes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from graphc.primitives.elementwise import Failure
+from graphc.program import arena
+from graphc.program.memory import Buffer
+from graphc.program.program import ColumnKernel, HostCall, Item, Loop, Product, Program, RowKernel, accesses, kernels
+from graphc_backends import cache
+from graphc_backends.cupy import products
+from graphc_backends.cupy.grouping import Grouping
+from graphc_backends.cupy.products import LibraryProduct
+from graphc_kernels.cuda import persistent
+from graphc_kernels.cuda.columns import column_work
+from graphc_kernels.cuda.module import Module, Routine, header
+from graphc_kernels.cuda.persistent import Persistent
+from graphc_kernels.cuda.rows import row_work
+from graphc_kernels.cuda.target import Target
+from graphc_kernels.cuda.work import Work
+from graphc_kernels.cuda.writer import Pointer
+
+_THREADS_PER_PROCESSOR = 1024
+
+
+@dataclass(eq=False)
+class Group:
+    """Works that share a launch."""
+
+    works: list[Work]
+    routine: Routine
+
+
+@dataclass(eq=False)
+class Repeat:
+    """A loop as launches for each step, and as one persistent kernel unless there is an `obstacle`."""
+
+    loop: Loop
+    body: list[Node]
+    kernel: Persistent | None = None
+    routine: Routine | None = None
+    obstacle: str = ""
+
+
+Node: TypeAlias = Group | LibraryProduct | HostCall | Repeat
+
+
+class Code:
+    def __init__(self, program: Program, target: Target, precision: str) -> None:
+        self.program, self.target, self.precision = program, target, precision
+        self.module = Module()
+        self.routines: list[Routine] = []
+        self.repeats: list[Repeat] = []
+        self.compute, self.commit = self._nodes(program.compute), self._nodes(program.commit, commits=True)
+        self.text = self.module.text()
+        self.digest = cache.key_of(header("hardware"), self.text)
+        words = (word for routine in self.routines for word in routine.words)
+        self.failures = list(dict.fromkeys(word for word in words if isinstance(word, Failure)))
+        stages = [list(dict.fromkeys(buffers_of(node))) for node in [*self.compute, *self.commit]]
+        self.lifetimes = arena.Lifetimes([[each for each in stage if each.role == "temporary"] for stage in stages])
+        self.buffers = list(dict.fromkeys(buffer for stage in stages for buffer in stage))
+
+    def _nodes(self, items: Sequence[Item], commits: bool = False) -> list[Node]:
+        grouping = Grouping[Node]()
+        for item in items:
+            for part in products.lowered(item) if isinstance(item, Product) else [item]:
+                if isinstance(part, Loop):
+                    calls = any(isinstance(kernel, HostCall) for kernel in kernels([part]))
+                    grouping.add_other(self._repeat(part), None if calls else part)
+                elif isinstance(part, LibraryProduct):
+                    grouping.add_other(part, part.product)
+                elif isinstance(part, HostCall):
+                    grouping.add_other(part, None)  # it must see every check before it
+                else:
+                    for work in self._works(part):
+                        grouping.add_work(work)
+        return [self._group(each, commits) if isinstance(each, list) else each for each in grouping.result()]
+
+    def _works(self, kernel: RowKernel | ColumnKernel) -> list[Work]:
+        if isinstance(kernel, RowKernel):
+            works = [row_work(kernel)] if any(sweep.stores for sweep in kernel.sweeps) else []
+        elif 0 in kernel.target.shape:
+            works = []
+        else:
+            chunks = column_work(kernel, self.target.processors * _THREADS_PER_PROCESSOR)
+            works = [chunks, row_work(chunks.finish())]
+        return [work for work in works if work.units != 0]
+
+    def _group(self, works: list[Work], commits: bool) -> Group:
+        self.routines.append(self.module.side_by_side(works, commits))
+        return Group(works, self.routines[-1])
+
+    def _repeat(self, loop: Loop) -> Repeat:
+        repeat = Repeat(loop, self._nodes(loop.body))
+        designed = persistent.design(loop, self.target, self.precision)
+        if isinstance(designed, str):
+            repeat.obstacle = designed
+        else:
+            repeat.kernel, repeat.routine = designed, designed.define(self.module)
+            self.routines.append(repeat.routine)
+        self.repeats.append(repeat)
+        return repeat
+
+
+def _pointed_to(routine: Routine | None) -> list[Buffer]:
+    return [word.buffer for word in routine.words if isinstance(word, Pointer)] if routine else []
+
+
+def buffers_of(node: Node) -> Iterator[Buffer]:
+    if isinstance(node, Group):
+        yield from _pointed_to(node.routine)
+    elif isinstance(node, Repeat):
+        yield from _pointed_to(node.routine)
+        yield from (buffer for inner in node.body for buffer in buffers_of(inner))
+    else:
+        item = node.product if isinstance(node, LibraryProduct) else node
+        yield from (access.view.buffer.root for access in accesses(item))

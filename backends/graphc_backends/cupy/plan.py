@@ -1,0 +1,163 @@
+"""The commands of a step, for one binding of the named sizes and one place of each buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.graph import sizes
+from graphc.graph.dtypes import Array
+from graphc.graph.sizes import Dim
+from graphc.primitives.elementwise import Failure
+from graphc.program.memory import Buffer, View
+from graphc.program.program import HostCall
+from graphc_backends.cupy import tiers
+from graphc_backends.cupy.code import Code, Group, Node, Repeat
+from graphc_backends.cupy.device import Clear, Command, Gemm, Launch, Operand
+from graphc_backends.cupy.products import LibraryProduct
+from graphc_kernels.cuda.persistent import STEPS, TEAM_ROWS
+from graphc_kernels.cuda.target import blocks_of
+from graphc_kernels.cuda.writer import Pointer, Setting, Word, by_counter
+
+_BLOCKS_PER_PROCESSOR = 16  # beyond this, blocks get longer shares
+_LARGEST_SIDE = 2**31 - 1  # of a matrix, for cuBLAS
+
+Counters = Mapping[str, int]
+
+
+class Pause(NamedTuple):
+    """For a call to Python, with the address and shape of each of its inputs and then of its result."""
+
+    call: HostCall
+    places: list[tuple[int, tuple[int, ...]]]
+
+
+Action = Command | Pause
+
+
+class _Words:
+    """Words as numbers: a start, plus multiples of the loop counters."""
+
+    def __init__(self, plan: Plan, words: Sequence[Word], settings: Mapping[Setting, int]) -> None:
+        self.start = np.zeros(len(words), np.int64)
+        self.factors: dict[str, Array] = {}
+        for i, word in enumerate(words):
+            if isinstance(word, Setting | Failure):
+                self.start[i] = settings[word] if isinstance(word, Setting) else plan.failures[word]
+                continue
+            address, scale, dim = 0, 1, word
+            if isinstance(dim, Pointer):
+                address, scale, dim = plan.addresses[dim.buffer], dim.buffer.dtype.itemsize, dim.offset
+            fixed, factors = by_counter(dim, plan.counters)
+            self.start[i] = address + scale * plan.value(fixed)
+            for name, factor in factors.items():
+                self.factors.setdefault(name, np.zeros(len(words), np.int64))[i] = scale * plan.value(factor)
+
+    def at(self, counters: Counters) -> Array:
+        return sum((factor * counters[name] for name, factor in self.factors.items()), self.start)
+
+
+def _start(view: View) -> Pointer:
+    return Pointer(view.buffer.root, view.resolved().offset)
+
+
+class Plan:
+    def __init__(
+        self, code: Code, kernels: Mapping[str, Any], value: Callable[[Dim], int], addresses: Mapping[Buffer, int]
+    ) -> None:
+        self.code, self.kernels, self.value, self.addresses = code, kernels, value, addresses
+        self.failures = {failure: number for number, failure in enumerate(code.failures, 1)}
+        self.counters = list({name for each in code.repeats for name in (each.loop.step, each.loop.parity)})
+        self.too_wide = {
+            each for each in code.repeats if each.kernel and not tiers.pays(each, each.kernel, code.target, value)
+        }
+        self._makers: dict[Node, Callable[[Counters], list[Action]]] = {}
+
+    def is_persistent(self, repeat: Repeat) -> bool:
+        return not repeat.obstacle and repeat not in self.too_wide
+
+    def count(self, nodes: Sequence[Node]) -> int:
+        """About how many commands the nodes come to."""
+        unrolled = [node for node in nodes if isinstance(node, Repeat) and not self.is_persistent(node)]
+        return len(nodes) + sum(self.value(each.loop.length) * self.count(each.body) for each in unrolled)
+
+    def actions(
+        self, nodes: Sequence[Node], counters: Counters, vet: Callable[[Repeat, Counters], None] | None = None
+    ) -> Iterator[Action]:
+        """`vet` is called just before each persistent kernel, and may give it an obstacle."""
+        for node in nodes:
+            if not isinstance(node, Repeat):
+                if node not in self._makers:
+                    self._makers[node] = self._maker(node)
+                yield from self._makers[node](counters)
+                continue
+            if vet and self.is_persistent(node):
+                vet(node, counters)
+            steps = self.value(node.loop.length)
+            if self.is_persistent(node):
+                yield from self.persistent(node, counters, steps)
+            else:
+                yield from self.unrolled(node, counters, steps, vet)
+
+    def unrolled(
+        self, repeat: Repeat, counters: Counters, steps: int, vet: Callable[[Repeat, Counters], None] | None = None
+    ) -> Iterator[Action]:
+        """The first `steps` steps that the loop takes."""
+        loop = repeat.loop
+        for step in range(self.value(loop.length))[:: -1 if loop.reverse else 1][:steps]:
+            yield from self.actions(repeat.body, {**counters, loop.step: step, loop.parity: step % 2}, vet)
+
+    def persistent(self, repeat: Repeat, counters: Counters, steps: int) -> Iterator[Command]:
+        kernel, routine = repeat.kernel, repeat.routine
+        assert kernel and routine
+        teams, rows = tiers.teams(kernel, self.code.target, self.value)
+        words = _Words(self, routine.words, {STEPS: steps, TEAM_ROWS: rows}).at(counters)
+        if kernel.exchanges:
+            yield Clear(self.addresses[kernel.counters], self.bytes_of(kernel.counters))
+        blocks = teams * kernel.members
+        yield Launch(self.kernels[routine.name], blocks, routine.shared_bytes, words, bool(kernel.exchanges))
+
+    def bytes_of(self, buffer: Buffer) -> int:
+        return self.value(buffer.size) * buffer.dtype.itemsize
+
+    def _maker(self, node: Group | LibraryProduct | HostCall) -> Callable[[Counters], list[Action]]:
+        if isinstance(node, Group):
+            return self._group(node)
+        if isinstance(node, LibraryProduct):
+            return self._product(node)
+        views = [*node.inputs, node.out]
+        words, shapes = _Words(self, list(map(_start, views)), {}), [tuple(map(self.value, x.shape)) for x in views]
+        return lambda counters: [Pause(node, list(zip(words.at(counters).tolist(), shapes)))]
+
+    def _group(self, group: Group) -> Callable[[Counters], list[Action]]:
+        settings: dict[Setting, int] = {}
+        blocks, most = 0, self.code.target.processors * _BLOCKS_PER_PROCESSOR
+        for part, work in enumerate(group.works):
+            units = self.value(work.units)
+            share = work.grain * max(1, blocks_of(units, work.grain * most))
+            blocks += blocks_of(units, share)
+            settings |= {Setting("share", part): share, Setting("end", part): blocks}
+        routine = group.routine
+        words, kernel = _Words(self, routine.words, settings), self.kernels[routine.name]
+        return lambda counters: [Launch(kernel, blocks, routine.shared_bytes, words.at(counters))] if blocks else []
+
+    def _product(self, node: LibraryProduct) -> Callable[[Counters], list[Action]]:
+        """Row-major `out = a @ b` is column-major `out' = b' a'`."""
+        matrices, dtype = (node.b, node.a, node.out), node.out.view.buffer.dtype
+        rows, columns = map(self.value, node.out.view.shape[-2:])
+        batch, depth = self.value(sizes.product(node.out.view.shape[:-2])), self.value(node.a.view.shape[-1])
+        layouts = [(x.transposed, self.value(x.leading), self.value(x.batch_stride)) for x in matrices]
+        if max(rows, columns, depth, batch, *(leading for _, leading, _ in layouts)) > _LARGEST_SIDE:
+            raise GraphcError(f"a matrix product has a side of more than {_LARGEST_SIDE:,}: use a smaller batch")
+        words, size = _Words(self, [_start(x.view) for x in matrices], {}), batch * rows * columns * dtype.itemsize
+
+        def make(counters: Counters) -> list[Action]:
+            a, b, c = (Operand(address, *layout) for address, layout in zip(words.at(counters).tolist(), layouts))
+            if not size or not depth:
+                return [Clear(c.address, size)] if size else []
+            return [Gemm(columns, rows, depth, batch, a, b, c, dtype, self.code.precision)]
+
+        return make

@@ -1,0 +1,59 @@
+"""Whether a loop runs as its persistent kernel at given sizes, and the words for what was chosen."""
+
+from collections.abc import Callable
+
+from graphc.graph.sizes import Dim
+from graphc.program.program import Product, kernels
+from graphc.program.text import elements, flops
+from graphc_backends.cupy.code import Repeat
+from graphc_kernels.cuda.persistent import Persistent
+from graphc_kernels.cuda.stages import ByWeights
+from graphc_kernels.cuda.target import Target, blocks_of
+
+# Estimates from the hardware's published rates, in cycles of one processor.
+_LAUNCH = 4000
+_EXCHANGE = 2000
+_OPS_PER_CYCLE = 32
+_FLOPS_PER_CYCLE = 192
+_UNSTAGED_FLOPS_PER_CYCLE = 24
+
+
+def teams(kernel: Persistent, target: Target, value: Callable[[Dim], int]) -> tuple[int, int]:
+    """How many teams there are, and the most rows that one has."""
+    batch = value(kernel.loop.batch or 1)
+    rows = max(1, blocks_of(batch, target.processors // kernel.members))
+    return blocks_of(batch, rows), rows
+
+
+def pays(repeat: Repeat, kernel: Persistent, target: Target, value: Callable[[Dim], int]) -> bool:
+    """A persistent kernel saves launches, but a few wide rows leave most processors idle."""
+    body = list(kernels(repeat.loop.body))
+    staged = {stage.product for stage in kernel.stages if isinstance(stage, ByWeights)}
+    plain = sum(value(elements(each)) for each in body) / _OPS_PER_CYCLE
+    products = {each: value(flops(each)) for each in body if isinstance(each, Product)}
+    launched = len(repeat.body) * _LAUNCH + (plain + sum(products.values()) / _FLOPS_PER_CYCLE) / target.processors
+    rates = {each: _FLOPS_PER_CYCLE if each in staged else _UNSTAGED_FLOPS_PER_CYCLE for each in products}
+    work = plain + sum(count / rates[each] for each, count in products.items())
+    blocks = teams(kernel, target, value)[0] * kernel.members
+    return blocks > 0 and len(kernel.exchanges) * _EXCHANGE + work / blocks <= launched
+
+
+def note(repeat: Repeat, too_wide: bool) -> str:
+    kernel = repeat.kernel
+    if kernel is None or repeat.obstacle or too_wide:
+        reason = repeat.obstacle or "at the sizes of the last call, a step has work for more blocks than it has rows"
+        return f"tier 1, launches for each step: {reason}"
+    weights = sum(
+        each.depth * each.columns * each.unit.word_bytes // each.unit.per_word for each in kernel.stagings.values()
+    )
+    held = f"{weights / 1024:,.0f} KiB of weights on chip" if weights else "no weights"
+    if any(each.unit.lanes > 1 for each in kernel.stagings.values()):
+        held += ", for the tensor cores"
+    if kernel.members == 1:
+        rows = "one block" if kernel.loop.batch is None else "each block has rows of its own, and"
+        return f"tier 2, one persistent kernel: {rows} keeps {held}"
+    count = len(kernel.exchanges)
+    return (
+        f"tier 3, one persistent kernel: the weights are too large for one block, so {kernel.members} blocks share "
+        f"rows, with {count} exchange{'s' * (count != 1)} a step, and each keeps {held}"
+    )

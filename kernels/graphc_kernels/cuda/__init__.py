@@ -1,0 +1,1 @@
+"""CUDA C for the kernels and loops of a Program."""

@@ -1,0 +1,52 @@
+"""The work of a sweep for one element."""
+
+from collections.abc import Collection, Sequence
+
+from graphc.graph.dtypes import BOOL
+from graphc.program.memory import Buffer, View
+from graphc.program.program import Op, Store, Sweep
+from graphc_kernels.cuda.scalars import TYPES, expression, literal
+from graphc_kernels.cuda.writer import STATUS, Pointer, Writer
+from graphc_kernels.math import in_basic_ops
+
+
+class Element:
+    """Writes the sweep's ops at `position`, as variables. The locals in `registers` are plain variables too."""
+
+    def __init__(self, w: Writer, sweep: Sweep, position: Sequence[str], registers: Collection[Buffer] = ()) -> None:
+        self.w, self.position, self.registers = w, position, registers
+        basic = in_basic_ops(sweep)
+        self.ops, self.stores = basic.ops, basic.stores
+        for i, op in enumerate(self.ops):
+            w.line(f"const {TYPES[op.dtype]} v{i} = {self._value(op)};")
+
+    def _value(self, op: Op) -> str:
+        args = [f"v{arg}" for arg in op.args]
+        if op.name == "literal":
+            return literal(op.detail, op.dtype)
+        if op.name == "load":
+            return self.place(op.detail, *args) + " != 0" * (op.dtype == BOOL)
+        if op.name == "check":
+            return f"checked({', '.join(args)}, {self.w.word(Pointer(STATUS))}, {self.w.word(op.detail)})"
+        return expression(op.name, op.dtype, self.ops[op.args[0]].dtype, args)
+
+    def place(self, view: View, shift: str | None = None) -> str:
+        if view.buffer in self.registers:
+            return self.w.locals[view.buffer]
+        return self.w.element(view, self.position, shift)
+
+    def assignment(self, store: Store) -> str:
+        return f"{self.place(store.view)} = v{store.value};"
+
+    def store_all(self) -> None:
+        for store in self.stores:
+            self.w.line(self.assignment(store))
+
+
+def combiner(store: Store) -> str:
+    return str(store.combine).capitalize()
+
+
+def combined(store: Store, target: str, value: str) -> str:
+    """The statement that combines `value` into `target`."""
+    return f"{target} = {combiner(store)}::of({target}, {value});"

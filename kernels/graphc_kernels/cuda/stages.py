@@ -1,0 +1,149 @@
+"""A loop's body as stages of a persistent kernel, and where the blocks that share rows must wait for each other."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from graphc.graph import sizes
+from graphc.program.expressions import reshaped
+from graphc.program.memory import Buffer, View
+from graphc.program.program import ColumnKernel, Loop, Product, RowKernel, Sweep, accesses, row_shape
+from graphc_kernels.cuda.columns import column_work
+from graphc_kernels.cuda.rows import is_plain, product_as_rows, row_work
+from graphc_kernels.cuda.work import Work
+
+
+@dataclass(eq=False)
+class ByRows:
+    """Work whose rows are dealt out to the members of a team."""
+
+    work: Work
+
+
+@dataclass(eq=False)
+class ByColumns:
+    """A plain sweep, of which each member does the columns that it owns."""
+
+    sweep: Sweep
+    period: int
+
+
+@dataclass(eq=False)
+class ByWeights:
+    """A product with constant weights, of which each member keeps the columns that it owns."""
+
+    product: Product
+    period: int
+
+
+DeviceKernel: TypeAlias = RowKernel | ColumnKernel | Product
+Stage: TypeAlias = ByRows | ByColumns | ByWeights
+
+
+def staged_products(loop: Loop, body: Sequence[DeviceKernel]) -> list[Product]:
+    """Those whose right operand is a matrix of literal size that is the same in every step."""
+    written = {access.view.buffer.root for access in accesses(loop) if access.writes}
+    return [
+        product
+        for product in body
+        if isinstance(product, Product)
+        and len(product.b.shape) == 2
+        and all(isinstance(size, int) and size for size in product.b.shape)
+        and product.b.buffer.root not in written
+        and not sizes.names(product.b.resolved().offset) & {loop.step, loop.parity}
+    ]
+
+
+def stages_of(loop: Loop, body: Sequence[DeviceKernel], period: int | None) -> list[Stage]:
+    """Members own the same part of every `period` columns: all the gates of their hidden units, in a gated cell."""
+    staged, stages = staged_products(loop, body), list[Stage]()
+    for kernel in body:
+        if isinstance(kernel, Product) and kernel in staged:
+            columns = sizes.typical(kernel.b.shape[1])
+            stages.append(ByWeights(kernel, period if period and columns % period == 0 else columns))
+        elif isinstance(kernel, ColumnKernel):
+            if 0 not in kernel.target.shape:
+                stages.append(ByRows(column_work(kernel, 0)))
+        elif isinstance(kernel, Product):
+            stages.append(ByRows(row_work(product_as_rows(kernel))))
+        elif period and (sweeps := plain_sweeps(loop, kernel)) and all(_is_multiple(s.width, period) for s in sweeps):
+            stages += [ByColumns(sweep, period) for sweep in sweeps]
+        else:
+            stages.append(ByRows(row_work(kernel)))
+    return [stage for stage in stages if not isinstance(stage, ByRows) or stage.work.units != 0]
+
+
+def plain_sweeps(loop: Loop, kernel: RowKernel) -> list[Sweep]:
+    """The kernel's sweeps if they are plain. Without a batch, a column is taken as the row that it came from."""
+    sweeps = [sweep for sweep in kernel.sweeps if sweep.stores] if is_plain(kernel) else []
+    lone = (sizes.product(kernel.rows),)
+    return [(loop.batch is None and sweep.width == 1 and reshaped(sweep, lone)) or sweep for sweep in sweeps]
+
+
+def _is_multiple(dim: sizes.Dim, period: int) -> bool:
+    return isinstance(dim, int) and dim > 0 and dim % period == 0
+
+
+class _Touch(NamedTuple):
+    """Two touches with the same `owner` give each element to the same member. None means that any may touch it."""
+
+    buffer: Buffer
+    writes: bool
+    owner: Hashable
+
+
+def _owner_by_column(view: View, period: int) -> Hashable:
+    aligned = all(
+        all(factor % period == 0 for factor in sizes.terms(dim).values()) for dim in (view.offset, *view.strides[:-1])
+    )
+    return period if aligned and view.strides[-1] == 1 else None
+
+
+def _touches(loop: Loop, stage: Stage) -> Iterator[_Touch]:
+    if isinstance(stage, ByWeights):
+        product = stage.product
+        yield _Touch(product.a.buffer, False, None)
+        yield _Touch(product.out.buffer, True, _owner_by_column(product.out, stage.period))
+    elif isinstance(stage, ByColumns):
+        for op in stage.sweep.loads():
+            yield _Touch(op.detail.buffer, False, None if op.args else _owner_by_column(op.detail, stage.period))
+        for store in stage.sweep.stores:
+            yield _Touch(store.view.buffer, True, _owner_by_column(store.view, stage.period))
+    else:
+        kernel = stage.work.kernel
+        for view, _, writes in accesses(kernel):
+            if view.buffer.role != "local":
+                yield _Touch(view.buffer, writes, "rows" if has_whole_rows(loop, stage) else None)
+
+
+def has_whole_rows(loop: Loop, stage: ByRows) -> bool:
+    """Whether members get whole rows of the batch. Otherwise they get equal runs of the stage's units."""
+    return loop.batch is not None and row_shape(stage.work.kernel)[:1] == (loop.batch,)
+
+
+def _place(loop: Loop, buffer: Buffer, step: int) -> Hashable:
+    """What a buffer stands for in a step. A carry is taken to alternate between two places, which is the worst case."""
+    for read, written in loop.carries:
+        if buffer in (read.buffer, written.buffer):
+            return buffer.root, (step + (buffer is written.buffer)) % 2
+    return (buffer, step) if loop.step in sizes.names(buffer.start) else buffer
+
+
+def exchanges(loop: Loop, stages: Sequence[Stage]) -> set[Stage]:
+    """The stages before which a team must meet, because a member touches what another one has touched since."""
+    touches = {stage: set(_touches(loop, stage)) for stage in stages}
+    before: set[Stage] = set()
+    since: dict[Hashable, list[_Touch]] = {}
+    for step in range(3):
+        for stage in stages:
+            new = [(_place(loop, touch.buffer, step), touch) for touch in touches[stage]]
+            if stage in before or any(_clash(touch, old) for place, touch in new for old in since.get(place, ())):
+                before.add(stage)
+                since = {}
+            for place, touch in new:
+                since.setdefault(place, []).append(touch)
+    return before
+
+
+def _clash(a: _Touch, b: _Touch) -> bool:
+    return (a.writes or b.writes) and (a.owner is None or a.owner != b.owner)

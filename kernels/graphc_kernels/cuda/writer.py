@@ -1,0 +1,102 @@
+"""The text of one kernel as it is written, and the 64-bit words that are its arguments."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
+
+from graphc.graph import sizes
+from graphc.graph.dtypes import INT64
+from graphc.graph.sizes import Dim, Shape
+from graphc.primitives.elementwise import Failure
+from graphc.program.memory import Buffer, View
+from graphc.program.program import INTEGERS
+from graphc_kernels.cuda.scalars import stored_type
+
+# The number of the check that failed, its value and its limit; then whether blocks waited for each other in vain.
+STATUS = Buffer("output", INT64, 4)
+
+
+class Pointer(NamedTuple):
+    """To the element `offset` of a buffer that is not a window."""
+
+    buffer: Buffer
+    offset: Dim = 0
+
+
+class Setting(NamedTuple):
+    """A number that is chosen with the launch."""
+
+    name: str
+    part: int = 0
+
+
+Word: TypeAlias = Dim | Pointer | Setting | Failure  # a Failure stands for its number
+
+
+def by_counter(dim: Dim, counters: Sequence[str]) -> tuple[Dim, dict[str, Dim]]:
+    """`dim` with the loop counters at 0, and the factor of each that it names."""
+    named = sorted(sizes.names(dim).intersection(counters))
+    factors = {name: sizes.split_multiples(dim, sizes.named(name))[0] for name in named}
+    return sizes.substitute(dim, dict.fromkeys(named, 0)) if named else dim, factors
+
+
+class Writer:
+    """`counters` gives the C variable for each loop counter that the kernel itself advances."""
+
+    def __init__(self, counters: Mapping[str, str] | None = None) -> None:
+        self.counters = counters or {}
+        self.words: dict[Word, str] = {}
+        self.locals: dict[Buffer, str] = {}
+        self.lines: list[str] = []
+        self.depth = 1
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    @contextmanager
+    def scope(self, head: str = "") -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    def word(self, word: Word) -> str:
+        return "w." + self.words.setdefault(word, f"a{len(self.words)}")
+
+    def size(self, dim: Dim) -> str:
+        fixed, factors = by_counter(dim, list(self.counters))
+        start = f"{fixed}LL" if isinstance(fixed, int) else self.word(fixed)
+        moving = self._scaled([(self.counters[name], factor) for name, factor in factors.items()])
+        return f"({' + '.join([start, *moving])})" if moving else start
+
+    def _scaled(self, terms: Sequence[tuple[str, Dim]]) -> list[str]:
+        return [index if by == 1 else f"{index} * {self.size(by)}" for index, by in terms if by != 0]
+
+    def element(self, view: View, position: Sequence[str], shift: str | None = None) -> str:
+        """The element at `position`. Views of one buffer share a word where they can."""
+        terms = self._scaled(list(zip(position, view.strides, strict=True))) + ([shift] if shift else [])
+        if view.buffer is INTEGERS:
+            return f"({' + '.join([self.size(view.offset), *terms])})"
+        if view.buffer in self.locals:
+            base, rest = self.locals[view.buffer], view.offset
+        else:
+            offset = view.resolved().offset
+            start = by_counter(offset, list(self.counters))[0] - sizes.terms(view.offset).get((), 0)
+            base, rest = self.word(Pointer(view.buffer.root, start)), offset - start
+        return f"{base}[{' + '.join(terms if terms and rest == 0 else [*terms, self.size(rest)])}]"
+
+    def unravel(self, flat: str, shape: Shape, prefix: str) -> list[str]:
+        """Declare the position in `shape` of the element `flat`, which is not negative."""
+        names = [f"{prefix}{axis}" for axis in range(len(shape))]
+        for axis, name in enumerate(names):
+            inner = sizes.product(shape[axis + 1 :])
+            index = flat if inner == 1 else f"(u64){flat} / {self.size(inner)}"
+            self.line(f"const i64 {name} = {f'(u64)({index}) % {self.size(shape[axis])}' if axis else index};")
+        return names
+
+    def definition(self, blocks_per_processor: int) -> str:
+        """The kernel, with `$` for its name."""
+        types = [f"{stored_type(word.buffer.dtype)}*" if isinstance(word, Pointer) else "i64" for word in self.words]
+        fields = " ".join(f"{type} {name};" for type, name in zip(types, self.words.values()))
+        return "\n".join([f"struct $_words {{ {fields} }};", f"KERNEL($, {blocks_per_processor}) {{", *self.lines, "}"])
