@@ -191,8 +191,8 @@ def _fit(function: Callable[[float], float], degree: int, low: float, high: floa
     return [float(np.float32(c)) for c in fitted.convert(kind=np.polynomial.Polynomial).coef]
 
 
-def _erf_excess(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
+def _erf_slope(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
 def _log_erfc(x: float) -> float:
@@ -202,7 +202,7 @@ def _log_erfc(x: float) -> float:
 def erf(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return x.apply("erf")
-    near = fma(x, _polynomial(x * x, _fit(_erf_excess, 6, 0, 1)), x)
+    near = x * _polynomial(x * x, _fit(_erf_slope, 6, 0, 1))
     n, p = _exp_parts(_polynomial(_clamped(abs(x), 1, 4) - 1, _fit(_log_erfc, 8, 1, 4)))
     return where(abs(x) < 1, near, fma(p + 1, -_power_of_two(n, x), 1).apply("copysign", x))
 

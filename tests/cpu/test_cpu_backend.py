@@ -42,7 +42,8 @@ def loops_of(function):
 @pytest.mark.parametrize("cell", [gx.nn.RNNCell, gx.nn.GRUCell, gx.nn.LSTMCell, gx.nn.LayerNormLSTMCell])
 def test_a_step_is_one_product_and_one_kernel_on_independent_rows(cell):
     loops = loops_of(language_model(cell, backend="numpy"))
-    assert [[type(item) for item in loop.body] for loop in loops] == [[Product, RowKernel], [RowKernel, Product]]
+    backward = [RowKernel, Product] + [RowKernel] * (cell is gx.nn.GRUCell)  # its state also bypasses the product
+    assert [[type(item) for item in loop.body] for loop in loops] == [[Product, RowKernel], backward]
     assert [loop.batch for loop in loops] == [gx.size("batch")] * 2
 
 

@@ -82,7 +82,10 @@ def combine(kind: str, a: Value, b: Value) -> Value:
     if not a.type.is_float:
         return f.intrinsic("smax" if kind == "maximum" else "smin", a, b)
     better = f.select(f.binary("fcmp ogt" if kind == "maximum" else "fcmp olt", b, a), b, a)
-    return f.select(f.binary("fcmp uno", b, b), b, better)
+    # Setting every bit makes a NaN, and keeps the comparison out of the chain from one step to the next.
+    bits = "i32" if a.type.element == "float" else "i64"
+    spoiled = f.convert("bitcast", better, bits) | f.convert("sext", f.binary("fcmp uno", b, b), bits)
+    return f.convert("bitcast", spoiled, a.type.element)
 
 
 def combine_lanes(kind: str, vector: Value) -> Value:

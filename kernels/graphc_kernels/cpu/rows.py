@@ -8,6 +8,7 @@ from graphc.graph import sizes
 from graphc.graph.sizes import Dim, Shape
 from graphc.primitives.reductions import identity
 from graphc.program.expressions import reshaped
+from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, Loop, Op, RowKernel, Store, Sweep
 from graphc_kernels.cpu import ir
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Value
@@ -16,6 +17,8 @@ from graphc_kernels.cpu.target import Target
 from graphc_kernels.cpu.words import Word, Words
 
 _COLUMNS_PER_UNIT = 32
+_WIDEST_LOCAL_SUM = 2048
+_TRANSPOSED_COLUMNS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,13 +98,19 @@ def _positions(words: Words, begin: Value, end: Value, shape: Shape) -> Iterator
             yield [*position, inner]
 
 
+def _is_plain(kernel: RowKernel) -> bool:
+    return len(kernel.sweeps) == 1 and bool(kernel.rows) and not any(s.combine for s in kernel.sweeps[0].stores)
+
+
 def _as_one_row(kernel: RowKernel) -> Sweep | None:
     """Plain elementwise work on contiguous rows needs no row loop, and wastes no lanes on short rows."""
-    sweep, *others = kernel.sweeps
-    count = sizes.product(kernel.rows) * sweep.width
-    if others or not kernel.rows or count == 1 or any(store.combine for store in sweep.stores):
-        return None
-    return reshaped(sweep, (count,))
+    count = sizes.product(kernel.rows) * kernel.sweeps[0].width
+    return reshaped(kernel.sweeps[0], (count,)) if _is_plain(kernel) and count != 1 else None
+
+
+def _transposes(kernel: RowKernel) -> bool:
+    strides = [load.detail.strides for load in kernel.sweeps[0].loads()]
+    return _is_plain(kernel) and any(each[-2] == 1 and each[-1] not in (0, 1) for each in strides)
 
 
 def _write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
@@ -110,6 +119,12 @@ def _write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
     if (flat := _as_one_row(kernel)) is not None:
         SweepWriter(words, target, flat, []).write(begin, end)
         return flat.width
+    if _transposes(kernel):  # in strips, so that each line that is read serves many rows
+        width = words.size(kernel.sweeps[0].width)
+        with f.loop(0, width, _TRANSPOSED_COLUMNS) as first, _positions(words, begin, end, kernel.rows) as position:
+            last = (first + _TRANSPOSED_COLUMNS).at_most(width)
+            SweepWriter(words, target, kernel.sweeps[0], position).write(first, last)
+        return rows
     with _positions(words, begin, end, kernel.rows) as position:
         for sweep in kernel.sweeps:
             if sweep.stores:
@@ -122,22 +137,31 @@ def _write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
     f, width = words.function, kernel.sweep.width
     _, begin, end, _ = f.parameters
     units = (width + _COLUMNS_PER_UNIT - 1) // _COLUMNS_PER_UNIT
+    reduced, sweep = _merged_rows(kernel)
+    sums, dtype, (store,) = kernel.target, kernel.target.buffer.dtype, sweep.stores
+    start = Op("literal", dtype, (), identity(str(store.combine), dtype))
+    if store.shift is None and isinstance(width, int) and width <= _WIDEST_LOCAL_SUM:
+        row = View.whole(Buffer("local", dtype, width), (width,))
+        sums, sweep = (
+            row.broadcast(sums.shape),
+            Sweep(width, sweep.ops, [store._replace(view=row.broadcast(store.view.shape))]),
+        )
     with _runs(f, begin, end, words.size(units)) as (kept, first, last):
         limits = first * _COLUMNS_PER_UNIT, (last * _COLUMNS_PER_UNIT).at_most(words.size(width))
         columns: Sequence[Value] = () if units == 1 else limits
         position = _unravel(words, kept, kernel.kept)
-        with f.loop(0, words.size(kernel.target.shape[-2])) as place:
-            SweepWriter(words, target, _clearing(kernel), [*position, place]).write(*columns)
-        reduced, sweep = _merged_rows(kernel)
-        with _positions(words, words.size(0), words.size(sizes.product(reduced)), reduced) as row:
-            SweepWriter(words, target, sweep, position + row, True).write(*columns)
+        with f.loop(0, words.size(sums.shape[-2])) as place:
+            SweepWriter(words, target, _filling(sums, start), [*position, place]).write(*columns)
+        with _positions(words, words.size(0), words.size(sizes.product(reduced)), reduced) as inner:
+            SweepWriter(words, target, sweep, position + inner, True).write(*columns)
+        if sums is not kernel.target:
+            copy = _filling(kernel.target, Op("load", dtype, (), sums))
+            SweepWriter(words, target, copy, [*position, words.size(0)]).write(*columns)
     return sizes.product(kernel.kept) * units
 
 
-def _clearing(kernel: ColumnKernel) -> Sweep:
-    dtype = kernel.target.buffer.dtype
-    start = Op("literal", dtype, (), identity(str(kernel.sweep.stores[0].combine), dtype))
-    return Sweep(kernel.sweep.width, [start], [Store(kernel.target, 0)])
+def _filling(view: View, value: Op) -> Sweep:
+    return Sweep(view.shape[-1], [value], [Store(view, 0)])
 
 
 def _merged_rows(kernel: ColumnKernel) -> tuple[Shape, Sweep]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphc.graph import sizes
-from graphc.graph.dtypes import BOOL, FLOAT32, FLOAT64
+from graphc.graph.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from graphc.primitives.reductions import identity
 from graphc.program.memory import View
 from graphc.program.program import INTEGERS, Op, Store, Sweep
@@ -13,6 +13,7 @@ from graphc_kernels.cpu.target import Target
 from graphc_kernels.cpu.words import Words
 from graphc_kernels.math import in_basic_ops
 
+_SHORT_STRIDES = (2, 4)
 _AHEAD_BYTES = 1024
 _LONGEST_NARROW_SUM = 2048  # up to here, the lanes alone block a float32 sum well enough
 
@@ -94,11 +95,13 @@ class SweepWriter:
             for store in self.sweep.stores:
                 value = self.f.spread(self.values[store.value], self.lanes)
                 if store in sums:
-                    before = sums[store].get()
-                    after = combine(str(store.combine), before, cast(value, before.type.element))
-                    sums[store].set(after if self.mask is None else self.f.select(self.mask, after, before))
+                    self._reduce(str(store.combine), sums[store], value, store.view.buffer.dtype)
                 else:
                     self._store(store, value)
+
+    def _reduce(self, kind: str, total: Cell, value: Value, dtype: DType) -> None:
+        value = value if self.mask is None else self.f.select(self.mask, value, identity(kind, dtype))
+        total.set(combine(kind, total.get(), cast(value, total.type.element)))
 
     def _op(self, op: Op) -> Value:
         arguments = [self.values[arg] for arg in op.args]
@@ -124,14 +127,26 @@ class SweepWriter:
         return (place, 0) if offset is None else (place + offset, offset.type.lanes)
 
     def _load(self, view: View, shift: Value | None = None) -> Value:
-        place, lanes = self._place(view, shift)
-        if view.buffer is INTEGERS:
-            return place
-        mask = self.mask if lanes else None
-        self._fetch_ahead(view, place, lanes if shift is None else 0, to_write=False)
-        if view.buffer.dtype == BOOL:
-            return self.f.load(Type("i8", lanes), place, mask).differs(0)
-        return self.f.load(Type.of(view.buffer.dtype, lanes), place, mask)
+        type = Type("i8") if view.buffer.dtype == BOOL else Type.of(view.buffer.dtype)
+        if view.strides[-1] in _SHORT_STRIDES and shift is None and view.buffer is not INTEGERS:
+            value = self._load_spaced(view, type)
+        else:
+            place, lanes = self._place(view, shift)
+            if view.buffer is INTEGERS:
+                return place
+            self._fetch_ahead(view, place, lanes if shift is None else 0, to_write=False)
+            padded = view.buffer.role == "local" and not place.type.lanes
+            value = self.f.load(Type(type.element, lanes), place, self.mask if lanes and not padded else None)
+        return value.differs(0) if view.buffer.dtype == BOOL else value
+
+    def _load_spaced(self, view: View, type: Type) -> Value:
+        """Every second or fourth element, say: a wide load and a shuffle are quicker than a gather."""
+        f, stride, lanes = self.f, int(view.strides[-1]), self.lanes
+        used = self.mask or f.constant(Type("i1", lanes), 1)
+        picks = [lanes if i % stride else i // stride for i in range(lanes * stride)]
+        place = self.starts[view] + self.column * (stride * view.buffer.dtype.itemsize)
+        wide = f.load(Type(type.element, len(picks)), place, f.shuffle(used, f.constant(used.type, 0), picks))
+        return f.shuffle(wide, wide, range(0, len(picks), stride))
 
     def _store(self, store: Store, value: Value) -> None:
         shift = None if store.shift is None else self.values[store.shift]
@@ -141,7 +156,9 @@ class SweepWriter:
             value = self.f.convert("zext", value, "i8")
         place, lanes = self._place(store.view, shift)
         self._fetch_ahead(store.view, place, lanes, to_write=True)
-        self.f.store(value, place, self.mask if lanes else None)
+        # A load cannot take its value from a masked store that is still in flight, and locals have room to spare.
+        padded = store.view.buffer.role == "local" and store.view.offset + self.sweep.width == store.view.buffer.size
+        self.f.store(value, place, self.mask if lanes and (place.type.lanes or not padded) else None)
 
     def _fetch_ahead(self, view: View, place: Value, lanes: int, to_write: bool) -> None:
         """Prefetch where the processor would not: a loop's next step, and lines that other cores must give up."""

@@ -9,6 +9,8 @@ from graphc.program.memory import Buffer, View
 from graphc.program.program import Loop
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Type, Value
 
+_SPARE_BYTES = 128  # the widest vector
+
 
 class Address(NamedTuple):
     """Of the element `offset` of a buffer that is not a window."""
@@ -53,7 +55,9 @@ class Words:
         buffer, itemsize = view.buffer, view.buffer.dtype.itemsize
         if buffer.role == "local":
             if buffer not in self.locals:
-                self.locals[buffer] = self.function.reserve(Type("i8"), sizes.typical(buffer.size) * itemsize + 64)
+                self.locals[buffer] = self.function.reserve(
+                    Type("i8"), sizes.typical(buffer.size) * itemsize + _SPARE_BYTES
+                )
             return self.locals[buffer] + self.size(view.offset * itemsize)
         fixed = sizes.terms(view.offset).get((), 0)
         return self.read(Address(buffer.root, buffer.start + view.offset - fixed)) + fixed * itemsize
