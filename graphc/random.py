@@ -4,9 +4,10 @@ A draw is a hash of the seed, the node's place since `seed`, the function's call
 indices, the process's rank and the element's index. So it is the same on every backend and thread count.
 """
 
-import itertools
+import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class _Stream:
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self.places = itertools.count()
+        self.place = 0  # of the next random node
         self.host = np.random.default_rng(seed)
 
 
@@ -53,13 +54,18 @@ def generator() -> np.random.Generator:
     return _stream.host
 
 
+def bookmark() -> Callable[[], None]:
+    """A function that returns to this place, so that tracing something again declares the same draws."""
+    return functools.partial(setattr, _stream, "place", _stream.place)
+
+
 def _bits(shape: Any) -> Tensor:
     """A new node's 64 random bits for each element."""
     shape = operands.as_shape(shape)
-    entropy = np.random.SeedSequence(_stream.seed, spawn_key=(next(_stream.places), _rank))
+    entropy = np.random.SeedSequence(_stream.seed, spawn_key=(_stream.place, _rank))
+    _stream.place += 1
     key = leaves.literal(entropy.generate_state(1, np.uint64).view(INT64)[0], INT64)
-    loops = [argument for argument in context.current.open_scopes if "length" in argument.attrs]
-    for counter in (leaves.CALL_COUNT(), *loops):
+    for counter in (leaves.CALL_COUNT(), *context.current.steps):
         key = HASH(key, counter)
     return HASH(views.broadcast(key, shape), views.reshape(leaves.IOTA(size=sizes.product(shape)), shape))
 

@@ -1,5 +1,6 @@
 """Computing a body value for all steps of its loop at once."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 
 from graphc.graph import walk
@@ -12,18 +13,21 @@ from graphc.primitives.loops import AT, LOOP, STACK, Loop, level, new_argument, 
 
 
 def own_step(node: Tensor) -> Tensor | None:
-    """The index of the innermost loop around `node`, if it depends on none of that loop's carries."""
+    """The index of the innermost loop around `node`, if `node` may be computed for all its steps at once."""
     scope = level(node)
     own = [argument for argument in node.free if scope_of(argument) == scope]
-    return own[0] if len(own) == 1 and "length" in own[0].attrs else None
+    return own[0] if len(own) == 1 and own[0].attrs.get("recompute") is False else None
 
 
-def for_all_steps(node: Tensor, step: Tensor) -> Tensor | None:
-    """`node` with a leading axis in place of `step`; None if it needs an op that cannot be batched."""
-    length = step.attrs["length"]
-    inner = walk.nodes([node], lambda x: level(x) >= scope_of(step))
+def for_all_steps(node: Tensor, step: Tensor, known: dict[Tensor, Tensor] | None = None) -> Tensor | None:
+    """`node` with a leading axis in place of `step`; None if it needs an op that cannot be batched.
+
+    `known` holds the values of this loop's body that have been batched before, and gets those that are now.
+    """
+    length, known = step.attrs["length"], {} if known is None else known
+    inner = walk.nodes([node], lambda x: level(x) >= scope_of(step) and x not in known)
     moving = _moving_arguments(inner, step)
-    batched = {step: IOTA(size=length)}
+    batched = ChainMap({step: IOTA(size=length)}, known)
 
     def of(x: Tensor) -> Tensor:
         return batched[x] if x in batched else views.broadcast(x, (length, *x.shape))
@@ -45,6 +49,7 @@ def for_all_steps(node: Tensor, step: Tensor) -> Tensor | None:
                 return None
             else:
                 batched[x] = x.op.batch(x, *map(of, x.inputs))
+    known.update((x, batched[x]) for x in inner if level(x) == scope_of(step) and x.op is not LOOP)
     return of(node)
 
 

@@ -18,6 +18,8 @@ from graphc.primitives import views
 from graphc.primitives.elementwise import ADD, WHERE, cast
 from graphc.primitives.markers import MARK
 
+_MAX_PIECES = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Cotangent:
@@ -81,7 +83,7 @@ def _overlay(values: Sequence[Tensor], axis: int) -> Tensor:
     cuts = sorted({0, values[0].shape[axis], *(cut for start, stop, _ in placed for cut in (start, stop))})
     position = {cut: i for i, cut in enumerate(cuts)}
     spans = [range(position[start], position[stop]) for start, stop, _ in placed]
-    if sum(map(len, spans)) > 2 * len(placed):  # many overlaps, as in a convolution: cutting would multiply them
+    if sum(map(len, spans)) > max(2 * len(placed), _MAX_PIECES):  # cutting would multiply so many overlaps
         return functools.reduce(ADD, values)
     layers: list[list[Tensor]] = [[] for _ in cuts[1:]]
     for (start, _, part), span in zip(placed, spans):

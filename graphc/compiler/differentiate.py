@@ -42,7 +42,7 @@ def expansion() -> Rule:
 
 
 def _vjp(outputs: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor]) -> list[Tensor]:
-    order = schedule(outputs)
+    order = schedule(outputs, since=min(x.serial for x in wrt))  # nothing older can depend on `wrt`
     active = set(wrt)
     _spread_activity(order, active)
     backward = _Backward(active)
@@ -129,7 +129,7 @@ class _Backward:
         seeds = {result: value for result in region.results if (value := self.value(result)) is not None}
         if not seeds:
             return
-        forward, step = region.loop, new_index(region.loop.length)
+        forward, step = region.loop, new_index(region.loop.length, region.loop.recomputes)
         kept = _influential_carries(region, list(seeds), self.active)
         carries = {i: new_argument(scope_of(step), forward.carries[i].shape, forward.carries[i].dtype) for i in kept}
         body = _Backward(self.active, forward.step)

@@ -1,7 +1,9 @@
 """Rewrites that move work out of loops: before them where it needs no carry, after them where it only sums."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+import graphc as gx
 from graphc.compiler.batching import for_all_steps, own_step
 from graphc.compiler.rewrite import Rule, rule
 from graphc.graph import walk
@@ -9,7 +11,7 @@ from graphc.graph.context import deriving
 from graphc.graph.primitive import rebuild
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
-from graphc.primitives.elementwise import ADD, NEGATIVE, SUBTRACT
+from graphc.primitives.elementwise import ADD, NEGATIVE, SUBTRACT, WHERE
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, FINAL, LOOP, STACK, TOTAL, Loop, data_flow, level
 from graphc.primitives.products import MATMUL
@@ -17,12 +19,18 @@ from graphc.primitives.reductions import SUM
 from graphc.primitives.views import BROADCAST, RESHAPE, RESIZE, SLICE, TRANSPOSE
 
 
-@rule(MATMUL, TAKE)
-def hoist(node: Tensor) -> Tensor | None:
-    """A product or lookup that needs no carry is done for all steps at once. Cheap work stays inside."""
-    step = own_step(node)
-    whole = None if step is None else for_all_steps(node, step)
-    return None if step is None or whole is None else AT(whole, step)
+def hoisting() -> Rule:
+    """The rule for one pass. It remembers what it has batched, or a deep body would take quadratic time."""
+    known: dict[Tensor, dict[Tensor, Tensor]] = defaultdict(dict)
+
+    @rule(MATMUL, TAKE)
+    def hoist(node: Tensor) -> Tensor | None:
+        """A product or lookup that needs no carry is done for all steps at once. Cheap work stays inside."""
+        step = own_step(node)
+        whole = None if step is None else for_all_steps(node, step, known[step])
+        return None if step is None or whole is None else AT(whole, step)
+
+    return hoist
 
 
 @rule(STACK)
@@ -67,7 +75,7 @@ def total_of_invariant(node: Tensor) -> Tensor | None:
 def total_of_products(node: Tensor) -> Tensor | None:
     """A weight's gradient becomes one product over all steps."""
     loop, value = node.inputs
-    if value.op is not MATMUL:
+    if value.op is not MATMUL or Loop.of(loop).recomputes:
         return None
     a, b = (STACK(loop, x) for x in value.inputs)
     depth, last = a.shape[0] * a.shape[-1], a.ndim - 1
@@ -80,7 +88,25 @@ def total_of_products(node: Tensor) -> Tensor | None:
 def total_of_scatters(node: Tensor) -> Tensor | None:
     """A table's gradient becomes one scatter over all steps."""
     loop, value = node.inputs
-    return rebuild(value, *(STACK(loop, x) for x in value.inputs)) if value.op is SCATTER else None
+    if value.op is not SCATTER or Loop.of(loop).recomputes:
+        return None
+    return rebuild(value, *(STACK(loop, x) for x in value.inputs))
+
+
+@rule(TOTAL)
+def total_of_gated(node: Tensor) -> Tensor | None:
+    """A step that `cond` or `while_loop` skips gets zeros as factors, so that the sum can still leave the loop."""
+    header, value = node.inputs
+    if value.op is not WHERE or value.inputs[0].op is not BROADCAST or views.literal_value(value.inputs[2]) != 0:
+        return None
+    (wanted,), term = value.inputs[0].inputs, value.inputs[1]
+    if wanted.ndim or not (term.op in (MATMUL, SCATTER) or _is_linear(term)):
+        return None
+    return TOTAL(header, rebuild(term, *(gx.where(wanted, x, 0) if x.dtype.kind == "f" else x for x in term.inputs)))
+
+
+def _is_linear(x: Tensor) -> bool:
+    return x.op in (ADD, SUBTRACT, NEGATIVE) or (x.op.kind == "view" and x.op is not SLICE)
 
 
 @rule(TOTAL)
@@ -88,22 +114,18 @@ def total_before_linear(node: Tensor) -> Tensor | None:
     """Linear ops follow the sum over steps. A sum over the batch would tie the rows of a step together."""
     header, value = node.inputs
     scope = Loop.of(header).scope
-
-    def is_linear(x: Tensor) -> bool:
-        return level(x) >= scope and (x.op in (ADD, SUBTRACT, NEGATIVE) or (x.op.kind == "view" and x.op is not SLICE))
-
     totals: dict[Tensor, Tensor] = {}
 
     def moved(x: Tensor) -> Tensor:
         return rebuild(x, *(totals[y] if y in totals else TOTAL(header, y) for y in x.inputs))
 
     # A sum of terms is split only where that lets one of them leave the loop.
-    for x in walk.nodes([value], is_linear):
+    for x in walk.nodes([value], lambda x: level(x) >= scope and _is_linear(x)):
         if any(y in totals or y.op in (MATMUL, SCATTER, SUM) for y in x.inputs):
             totals[x] = moved(x)
     if value in totals:
         return totals[value]
-    return moved(value) if value.op is SUM or (is_linear(value) and value.op not in (ADD, SUBTRACT)) else None
+    return moved(value) if value.op is SUM or (_is_linear(value) and value.op not in (ADD, SUBTRACT)) else None
 
 
 def drop_dead_carries(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
@@ -121,12 +143,12 @@ def drop_dead_carries(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
 
 
 RULES: tuple[Rule, ...] = (
-    hoist,
     stack_without_loop,
     view_after_stacking,
     accumulator_is_total,
     total_of_invariant,
     total_of_products,
     total_of_scatters,
+    total_of_gated,
     total_before_linear,
 )

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import graphc as gx
+from graphc.compiler.batching import for_all_steps
 from graphc.compiler.rewrite import rule
 from graphc.graph import sizes, walk
 from graphc.graph.context import deriving
@@ -13,7 +14,7 @@ from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD
 from graphc.primitives.lookups import ONE_HOT, TAKE, last_writer
-from graphc.primitives.loops import data_flow, level, scope_of
+from graphc.primitives.loops import AT, STACK, TOTAL, Loop, data_flow, level, scope_of
 from graphc.primitives.markers import STOP_GRADIENT, VJP
 from graphc.primitives.products import MATMUL
 from graphc.primitives.views import CONCAT, RESHAPE, TRANSPOSE
@@ -49,7 +50,7 @@ def _parts(x: Tensor, axis: int) -> list[Tensor]:
 def _looked_up(x: Tensor) -> Tensor | None:
     """The lookup or one-hot that the rows of the matrix `x` are."""
     source = x
-    while source.op in (RESHAPE, TRANSPOSE) and (source.op is RESHAPE or (1 in source.shape and source.ndim == 2)):
+    while source.op is RESHAPE:
         source = source.inputs[0]
     rows = source.op is ONE_HOT or (source.op is TAKE and source.inputs[0].ndim == 2)
     return source if rows and source.shape[-1] == x.shape[-1] else None
@@ -93,6 +94,52 @@ def merge_sibling_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
                 starts = itertools.accumulate((node.shape[1] for node in siblings), initial=0)
                 merged |= {x: views.narrow(whole, 1, start, x.shape[1]) for x, start in zip(siblings, starts)}
     return merged
+
+
+def sink_output_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """A product that only a loop's outputs need, such as `h @ Wy`, is done after it for all steps at once."""
+    nodes = walk.nodes(outputs)
+    results: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for node in nodes:
+        if node.op in (STACK, TOTAL) and not Loop.of(node.inputs[0]).recomputes:
+            results[node.inputs[0]].append(node)
+    saved = set[Tensor]().union(*_reached_by_gradients(nodes)) if results else set()
+    sunk: dict[Tensor, Tensor] = {}
+    for header, group in results.items():
+        with deriving(header.source):
+            sunk |= _after_loop(header, group, saved)
+    return sunk
+
+
+def _after_loop(header: Tensor, results: Sequence[Tensor], saved: set[Tensor]) -> dict[Tensor, Tensor]:
+    """The results that need such products, computed from stacks of what the recurrence needs."""
+    loop = Loop.of(header)
+    carries = set(loop.carries)
+    recurrent = carries | set(walk.nodes(loop.nexts, lambda x: level(x) >= loop.scope))
+
+    def stays(x: Tensor) -> bool:
+        needed = x in recurrent or (x.op.kind == "loop" and x.inputs[0] in recurrent)
+        return needed and level(x) == loop.scope and not x.free.isdisjoint(carries)
+
+    sunk = {}
+    for result in results:
+        value = result.inputs[1]
+        tail = walk.nodes([value], lambda x: level(x) >= loop.scope and not stays(x))
+        products = [
+            x for x in tail if _applies_weights(x) and level(x) == loop.scope and not x.free.isdisjoint(carries)
+        ]
+        if not products:
+            continue
+        # Sinking stores a product for every step: fine if a gradient would too, or if the output is as large.
+        room = sizes.typical(value.size) if result.op is STACK else 0
+        if any(x not in saved and sizes.typical(x.size) > room for x in products):
+            return {}
+        stacks = {x: AT(STACK(header, x), loop.step) for node in tail for x in node.inputs if stays(x)}
+        whole = for_all_steps(walk.replace([value], stacks, set(tail).__contains__)[0], loop.step)
+        if whole is None:
+            return {}
+        sunk[result] = whole if result.op is STACK else gx.sum(whole, 0, whole.dtype)
+    return sunk
 
 
 def _reached_by_gradients(nodes: Sequence[Tensor]) -> list[set[Tensor]]:

@@ -6,7 +6,7 @@ from graphc.compiler.schedule import Region
 from graphc.graph import walk
 from graphc.graph.tensor import Tensor
 from graphc.primitives.lookups import TAKE
-from graphc.primitives.loops import AT, STACK, level
+from graphc.primitives.loops import AT, STACK, instantiate, level
 from graphc.primitives.markers import GATE, MARK, STOP_GRADIENT
 
 
@@ -30,6 +30,10 @@ def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -
     inner_loops = {item.results[0].inputs[0] for item in region.body.items if isinstance(item, Region)}
     reached = walk.postorder(values, lambda node: node.inputs if in_body(node) and not is_forward(node) else ())
     needed = dict.fromkeys(_under_views(node) for node in reached if in_body(node) and is_forward(node))
+    if loop.recomputes:
+        state = {carry: AT(STACK(header, carry), step) for carry in loop.carries}
+        again = instantiate(list(needed), state | {loop.step: step})
+        return walk.replace(values, dict(zip(needed, again)), in_body)
     saved = [node for node in needed if node not in declared and in_body(node)]  # results of inner loops
     available = {loop.step, *saved}
     for node in sorted(forward, key=lambda node: bool(node.inputs)):  # the carries first

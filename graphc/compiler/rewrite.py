@@ -1,11 +1,12 @@
 """The one driver that applies rewrite rules, and shares equal nodes as it goes."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphc.graph import walk
-from graphc.graph.context import deriving
+from graphc.graph.context import Source, deriving
 from graphc.graph.primitive import Primitive
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import VARIABLE
@@ -28,6 +29,20 @@ Survey = Callable[[Sequence[Tensor]], Mapping[Tensor, Tensor]]
 def rule(*ops: Primitive) -> Callable[[Callable[[Tensor], Tensor | None]], Rule]:
     """Make a function into a rule for nodes of `ops`, or for every node if none are given."""
     return lambda apply: Rule(apply.__name__, ops, apply)
+
+
+class Rewrites(Counter[str]):
+    """A count of each rule's uses that also keeps the `lines` of the nodes that it replaced."""
+
+    @functools.cached_property
+    def lines(self) -> dict[str, set[Source]]:
+        return {}
+
+
+def _note(fired: Counter[str], name: str, node: Tensor) -> None:
+    fired[name] += 1
+    if isinstance(fired, Rewrites):
+        fired.lines.setdefault(name, set()).add(node.source)
 
 
 def _identity(node: Tensor) -> Hashable:
@@ -79,7 +94,7 @@ class _Driver:
             for each in self.rules[node.op]:
                 if (better := each.apply(node)) is not None:
                     assert (better.shape, better.dtype) == (node.shape, node.dtype), (each.name, node, better)
-                    self.fired[each.name] += 1
+                    _note(self.fired, each.name, node)
                     return better
         return node
 
@@ -88,7 +103,9 @@ def rewrite(
     outputs: Sequence[Tensor], rules: Sequence[Rule], fired: Counter[str], survey: Survey | None = None
 ) -> list[Tensor]:
     """Apply `survey` once, and `rules` from the leaves up until none matches. `fired` counts their uses."""
-    chosen = survey(outputs) if survey else {}
-    if survey and chosen:
-        fired[survey.__name__] += len(chosen)
+    chosen: Mapping[Tensor, Tensor] = {}
+    if survey is not None:
+        chosen = survey(outputs)
+        for node in chosen:
+            _note(fired, survey.__name__, node)
     return _Driver(rules, fired, chosen).run(outputs)

@@ -33,11 +33,14 @@ class Schedule:
     captured: list[Tensor]  # what the items read from further out
 
 
-def schedule(outputs: Sequence[Tensor], scope: int = 0) -> Schedule:
-    """The work for `outputs` that belongs in `scope`, inputs first."""
+def schedule(outputs: Sequence[Tensor], scope: int = 0, since: int = 0) -> Schedule:
+    """The work for `outputs` that belongs in `scope`, inputs first.
+
+    Nodes outside all loops count as done if their serial is below `since`.
+    """
 
     def inside(node: Tensor) -> bool:
-        return level(node) >= scope
+        return level(node) >= scope and (node.serial >= since or bool(node.free))
 
     results: dict[tuple[Tensor, int], list[Tensor]] = defaultdict(list)
     for node in walk.nodes(outputs, inside):

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Collection
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from graphc.compiler import evaluate
 from graphc.compiler.rewrite import Rule, rule
 from graphc.errors import GraphcError
 from graphc.graph import sizes
-from graphc.graph.primitive import rebuild
+from graphc.graph.primitive import Primitive, rebuild
 from graphc.graph.tensor import Tensor
 from graphc.ops.operands import common_shape
 from graphc.primitives import elementwise as ew
@@ -151,6 +152,13 @@ def merge_views(node: Tensor) -> Tensor | None:
     return views.narrow(x, first["axis"], start, second["size"], first["step"] * second["step"])
 
 
+@rule(TRANSPOSE)
+def transpose_of_units_is_reshape(node: Tensor) -> Tensor | None:
+    (x,) = node.inputs
+    order = [axis for axis in node.attrs["axes"] if x.shape[axis] != 1]
+    return views.reshape(x, node.shape) if order == sorted(order) else None
+
+
 @rule(SLICE)
 def slice_one_part(node: Tensor) -> Tensor | None:
     """A slice that lies within one part of a concatenation reads that part."""
@@ -170,9 +178,14 @@ def drop_marker(node: Tensor) -> Tensor:
     return node.inputs[0]
 
 
-@rule()
-def expand_composite(node: Tensor) -> Tensor | None:
-    return None if node.op.expand is None else node.op.expand(*node.inputs, **node.attrs)
+def expansion(keep: Collection[Primitive]) -> Rule:
+    """The rule that spells out composite ops in other primitives, apart from those in `keep`."""
+
+    @rule()
+    def expand_composite(node: Tensor) -> Tensor | None:
+        return None if node.op.expand is None or node.op in keep else node.op.expand(*node.inputs, **node.attrs)
+
+    return expand_composite
 
 
 # Backends rely on these, so they apply even with optimize=False.
@@ -193,5 +206,6 @@ RULES: tuple[Rule, ...] = (
     drop_idle_cast,
     fold_view_of_literal,
     merge_views,
+    transpose_of_units_is_reshape,
     slice_one_part,
 )

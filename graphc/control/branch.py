@@ -5,7 +5,8 @@ from typing import Any
 
 from graphc.control.closures import sealed
 from graphc.control.scan import scan
-from graphc.errors import DTypeError, GraphcError, ShapeError
+from graphc.control.tracing import keep_if
+from graphc.errors import DTypeError, ShapeError
 from graphc.graph import tree
 from graphc.graph.dtypes import BOOL
 from graphc.graph.tensor import Tensor, next_serial
@@ -21,10 +22,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     """
     holds = _as_condition(condition, "cond")
     first, second = (_when(wanted, branch, arguments) for wanted, branch in ((holds, if_true), (~holds, if_false)))
-    try:
-        others = tree.leaves_like(first, second)
-    except GraphcError as error:
-        raise GraphcError(f"the branches of cond must return the same structure: {error}") from None
+    others = tree.matching_leaves(first, second, "the branches of cond must agree")
     pairs = (operands.promote(*pair) for pair in zip(tree.leaves(first), others))
     return tree.refill(first, (where(holds, *operands.same_shape(pair, "cond")) for pair in pairs))
 
@@ -41,21 +39,6 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
         return (running, keep_if(running, _when(running, body, [carry]), carry, "while_loop's body")), None
 
     return scan(step, (True, init), length=max_steps)[0][1]
-
-
-def keep_if(wanted: Tensor, new: Any, old: Any, what: str) -> Any:
-    """The carry `new` if `wanted`, else `old`."""
-
-    def choose(before: Tensor, after: Any) -> Tensor:
-        after = operands.promote(after, before)[0]
-        problem = f"{what} got a carry of shape {before.shape}, but returns {after.shape}"
-        return where(wanted, operands.conform(after, before.shape, problem), before)
-
-    try:
-        parts = tree.leaves_like(old, new)
-    except GraphcError as error:
-        raise GraphcError(f"{what} must return a carry like `init`: {error}") from None
-    return tree.refill(old, map(choose, tree.leaves(old), parts))
 
 
 def _as_condition(value: Any, what: str) -> Tensor:

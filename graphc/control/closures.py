@@ -10,6 +10,7 @@ from graphc.graph.primitive import rebuild
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives.elementwise import CHECK
+from graphc.primitives.host import HOST_CALL, call_only_if
 from graphc.primitives.leaves import INPUT
 from graphc.primitives.markers import ATTACH, GATE, VJP
 
@@ -55,6 +56,8 @@ def sealed(result: Any, start: int, wanted: Tensor) -> Any:
         if node.op is CHECK:
             x, ok, limit = inputs
             return gx.where(ok, rebuild(node, x, ok | ~wanted, limit), 0)
+        if node.op is HOST_CALL:
+            return call_only_if(wanted, node, inputs)
         if node.op is ATTACH:
             variable = node.inputs[1]
             return ATTACH(inputs[0], variable, gx.where(wanted, inputs[2], variable))

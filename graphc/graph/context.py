@@ -29,6 +29,7 @@ class _Context(threading.local):
     def __init__(self) -> None:
         self.derived_from: Source | None = None  # set while the compiler, not the user, makes nodes
         self.open_scopes: list[Tensor] = []  # an argument of each body being traced, outermost first
+        self.steps: list[Tensor] = []  # the step index of each scan being traced, which random draws depend on
 
 
 current = _Context()
@@ -63,3 +64,12 @@ def tracing(argument: Tensor) -> Iterator[None]:
         yield
     finally:
         current.open_scopes.pop()
+
+
+@contextmanager
+def at_step(index: Tensor) -> Iterator[None]:
+    current.steps.append(index)
+    try:
+        yield
+    finally:
+        current.steps.pop()

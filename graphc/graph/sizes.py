@@ -57,7 +57,7 @@ class Size:
 
     def __repr__(self) -> str:
         parts = []
-        for monomial, factor in sorted(self.terms.items(), key=lambda term: (not term[0], term[0])):
+        for monomial, factor in sorted(self.terms.items(), key=lambda term: (not term[0], term[1] < 0, term[0])):
             number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
             parts.append(("- " if factor < 0 else "+ ") + "*".join(number + [a.text for a in monomial]))
         return " ".join(parts).removeprefix("+ ")
@@ -222,9 +222,20 @@ def clamp(dim: Dim, smallest: int = 0) -> Dim:
         return dim
     if is_nonnegative(-dim, smallest):
         return 0
+    offset = terms(dim).get((), 0)
+    if (inner := _clamped(dim - offset)) is not None:  # the offset is negative: x[1:][1:] is as long as x[2:]
+        return clamp(inner + offset, smallest)
     if _leading_term(dim)[1] < 0:  # one spelling for both signs lets x[:1] and x[1:] add up to x
         return dim + clamp(-dim, smallest)
     return Size({(Atom(f"max({dim}, 0)", "clamp", (dim,)),): 1})
+
+
+def _clamped(dim: Dim) -> Dim | None:
+    """The p of `max(p, 0)`."""
+    match list(terms(dim).items()):
+        case [((Atom(_, "clamp", (inner,)),), 1)]:
+            return inner
+    return None
 
 
 def smaller(a: Dim, b: Dim) -> Dim:
@@ -248,6 +259,11 @@ def substitute(dim: Dim, values: Mapping[str, Dim], smallest: int = 0) -> Dim:
     for monomial, factor in dim.terms.items():
         result = result + factor * product(map(value, monomial))
     return result
+
+
+def is_unit(dim: Dim) -> bool:
+    """Whether `dim` is 1, or is 1 unless a name is 0, like the length of `x[:1]`."""
+    return substitute(dim, {}, smallest=1) == 1
 
 
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:

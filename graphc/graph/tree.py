@@ -34,6 +34,16 @@ def leaves_like(tree: Any, other: Any) -> list[Any]:
     return found
 
 
+def matching_leaves(tree: Any, other: Any, problem: str) -> list[Any]:
+    """The leaves of `other` in the order of those of `tree`, whose structure it must have."""
+    try:
+        found = leaves_like(tree, other)
+        _require_alike(not any(x is None or isinstance(x, tuple | list | dict) for x in found), tree, (other,))
+    except GraphcError as error:
+        raise GraphcError(f"{problem}: {error}") from None
+    return found
+
+
 def refill(tree: Any, values: Iterable[Any]) -> Any:
     """A tree of the same structure, with `values` as its leaves."""
     remaining = iter(values)

@@ -156,14 +156,23 @@ def same_shape(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
 def common_shape(shapes: Sequence[Shape]) -> Shape:
     ndim = max(map(len, shapes))
     columns = zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes))
-    return tuple(agreed_size([size for size in column if size != 1] or [1]) for column in columns)
+    return tuple(map(_broadcast_size, columns))
+
+
+def _broadcast_size(options: Sequence[Dim]) -> Dim:
+    others = [size for size in options if size != 1] or [1]
+    return agreed_size([size for size in others if not sizes.is_unit(size)] or others)
 
 
 def stretch(x: Tensor, shape: Shape, problem: str) -> Tensor:
-    """`x` broadcast to `shape`. Only a literal 1 stretches."""
+    """`x` broadcast to `shape`. Only a literal 1 stretches, and a slice of one element."""
     if x.ndim > len(shape):
         raise ShapeError(problem)
-    own = tuple(1 if size == 1 else wanted for size, wanted in zip(x.shape, shape[len(shape) - x.ndim :]))
+    aligned = shape[len(shape) - x.ndim :]
+    for axis, (size, wanted) in enumerate(zip(x.shape, aligned)):
+        if size not in (1, wanted) and sizes.is_unit(size):  # it may be empty only if the result is
+            x = views.pad(require(x, size, sizes.smaller(wanted, 1), problem, equal=False), axis, 0, 1)
+    own = tuple(1 if size == 1 else wanted for size, wanted in zip(x.shape, aligned))
     return views.broadcast(conform(x, own, problem), shape)
 
 

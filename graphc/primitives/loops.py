@@ -42,10 +42,10 @@ class _Argument(Primitive):
 ARGUMENT = _Argument("argument", "leaf", lambda shape, dtype, **_: (shape, dtype))
 
 
-def new_index(length: Dim) -> Tensor:
-    """The step index of a new loop."""
+def new_index(length: Dim, recompute: bool = False) -> Tensor:
+    """The step index of a new loop. One that is to `recompute` stacks only its outputs and carries."""
     scope = new_serial()
-    return ARGUMENT(scope=scope, serial=scope, shape=(), dtype=INT64, length=length)
+    return ARGUMENT(scope=scope, serial=scope, shape=(), dtype=INT64, length=length, recompute=recompute)
 
 
 def new_argument(scope: int, shape: Shape, dtype: DType) -> Tensor:
@@ -101,6 +101,10 @@ class Loop(NamedTuple):
     def length(self) -> Dim:
         length: Dim = self.step.attrs["length"]
         return length
+
+    @property
+    def recomputes(self) -> bool:
+        return bool(self.step.attrs["recompute"])
 
     def position(self, carry: Tensor) -> int:
         return next(i for i, other in enumerate(self.carries) if other is carry)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from graphc.compiler.rewrite import Rewrites
 from graphc.errors import GraphcError
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
@@ -29,7 +29,7 @@ class Step:
     threads: int | None
     precision: str
     optimize: bool
-    rewrites: Counter[str]  # how often each rule fired
+    rewrites: Rewrites  # how often each rule fired, and on which lines
 
     @functools.cached_property
     def program(self) -> Program:

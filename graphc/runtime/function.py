@@ -3,11 +3,12 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphc.compiler import pipeline
+from graphc.compiler.rewrite import Rewrites
 from graphc.errors import DivergedError, GraphcError, SkippedStepWarning
 from graphc.graph import dtypes, tree, variable, walk
 from graphc.graph.sizes import Size
@@ -19,6 +20,11 @@ from graphc.runtime import backend as backends
 from graphc.runtime import effects
 from graphc.runtime.backend import Executor, Run, Step
 from graphc.runtime.signature import Signature, size_argument
+
+if TYPE_CHECKING:
+    from graphc.runtime.profile import Profile
+
+Shapes = tuple[tuple[int, ...], ...]
 
 MAX_SKIPPED_IN_A_ROW = 20
 _MAX_BINDINGS = 512  # bounds the memory of a function that sees ever new shapes
@@ -41,6 +47,7 @@ class Function:
         if precision not in self._executor_type.precisions:
             offered = ", ".join(self._executor_type.precisions)
             raise GraphcError(f"the {backend} backend has no precision {precision!r}: it offers {offered}")
+        self._convert = getattr(self._executor_type, "convert", dtypes.convert)
         self._options = (threads, precision, optimize)
         self._structure = tree.map_leaves(as_tensor, outputs)
         self._outputs: list[Tensor] = tree.leaves(self._structure)
@@ -52,7 +59,7 @@ class Function:
         self._signature = Signature(inputs, nodes)
         self.variables = named([node for node in nodes if isinstance(node, Variable)])
         self._variants: dict[tuple[tuple[str, int], ...], tuple[Step, Executor]] = {}
-        self._bindings: dict[tuple[Any, ...], Run] = {}
+        self._bindings: dict[Shapes, Run] = {}
         self._skipped_in_a_row = 0
         self.step, self.executor = self._variant({})
 
@@ -65,20 +72,27 @@ class Function:
             self._outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
             self._updates = dict(zip(self._updates, values)) | {calls: calls + 1}
 
+    def _prepared(self, literal: dict[str, int]) -> tuple[list[Tensor], list[Tensor]]:
+        """The inputs, and the outputs followed by the updates' values, ready for the passes."""
+        tensors = self._signature.tensors
+        declared = [*tensors, *self._outputs, *self._updates.values()]
+        graph = pipeline.prepare(declared, self._signature.equalities(literal))
+        return graph[: len(tensors)], graph[len(tensors) :]
+
     def _variant(self, literal: dict[str, int]) -> tuple[Step, Executor]:
         key = tuple(literal.items())
         if key not in self._variants:
-            count, fired = len(self._signature.tensors), Counter[str]()
-            declared = [*self._signature.tensors, *self._outputs, *self._updates.values()]
-            graph = pipeline.prepare(declared, self._signature.equalities(literal))
-            inputs, graph = graph[:count], pipeline.run_passes(graph[count:], self._options[2], fired)
+            inputs, graph = self._prepared(literal)
+            fired = Rewrites()
+            graph = pipeline.run_passes(graph, self._options[2], fired)
             outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
             updates = {target: value for target, value in zip(self._updates, values) if value is not target}
             step = Step(inputs, outputs, updates, *self._options, fired)
             self._variants[key] = step, self._executor_type(step)
         return self._variants[key]
 
-    def __call__(self, /, *arguments: Any, **by_name: Any) -> Any:
+    def _read(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> tuple[list[Any], Shapes]:
+        """An array for each tensor input, and the shape of every input."""
         inputs = self._signature.inputs
         values = self._signature.arrange(arguments, by_name) if by_name or len(arguments) != len(inputs) else arguments
         arrays, shapes = [], []
@@ -87,17 +101,29 @@ class Function:
                 shapes.append((size_argument(value, repr(item)),))
                 continue
             if type(value) is not np.ndarray or value.dtype != item.dtype:
-                value = dtypes.convert(value, item.dtype, f"the input {item.name!r} (declared at {item.source})")
+                value = self._convert(value, item.dtype, f"the input {item.name!r} (declared at {item.source})")
             arrays.append(value)
             shapes.append(value.shape)
-        key = tuple(shapes)
+        return arrays, tuple(shapes)
+
+    def __call__(self, /, *arguments: Any, **by_name: Any) -> Any:
+        arrays, shapes = self._read(arguments, by_name)
         with variable.lock:
-            results = (self._bindings.get(key) or self._bind(key))(arrays)
+            results = (self._bindings.get(shapes) or self._bind(shapes))(arrays)
             if self._guarded:
                 self._note_skipping(not results.pop())
         return results[0] if isinstance(self._structure, Tensor) else tree.refill(self._structure, results)
 
-    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> Run:
+    def declared_for(
+        self, /, *arguments: Any, **by_name: Any
+    ) -> tuple[dict[Tensor, Any], dict[str, int], list[Tensor]]:
+        """For tools: a call's array for each input, its sizes, and the graph that it computes, before any pass."""
+        arrays, shapes = self._read(arguments, by_name)
+        bound = self._signature.bind(shapes)
+        inputs, graph = self._prepared(self._signature.degenerate(bound))
+        return dict(zip(inputs, arrays)), bound, graph
+
+    def _bind(self, shapes: Shapes) -> Run:
         bound = self._signature.bind(shapes)
         run = self._variant(self._signature.degenerate(bound))[1].bind(bound)
         if len(self._bindings) >= _MAX_BINDINGS:
@@ -116,13 +142,25 @@ class Function:
             message = "the gradient is not finite (NaN or inf), so this step's updates were skipped"
             warnings.warn(message, SkippedStepWarning, stacklevel=3)
 
-    def explain(self) -> str:
-        """Print the Program: its kernels and loops, with the lines that they came from. Also returns the text."""
+    def explain(self, code: bool = False) -> str:
+        """Print the Program: its kernels and loops, with the lines that they came from. Also returns the text.
+
+        With `code`, the generated code follows.
+        """
         from graphc.program.text import Explanation, describe
 
-        text = describe(self.step)
+        text = describe(self.step, self.executor, code)
         print(text)
         return Explanation(text)
+
+    def profile(self, /, *arguments: Any, **by_name: Any) -> "Profile":
+        """The time of each kernel in a call with these arguments."""
+        from graphc.runtime.profile import measure
+
+        arrays, shapes = self._read(arguments, by_name)
+        bound = self._signature.bind(shapes)
+        with variable.lock:
+            return measure(*self._variant(self._signature.degenerate(bound)), bound, arrays)
 
 
 def named(variables: Sequence[Variable]) -> dict[str, Variable]:

@@ -10,7 +10,11 @@ rounds, and a result may be as far from the reference as a small multiple of the
 
 import argparse
 import contextlib
+import gc
+import math
+import multiprocessing
 import re
+import sys
 import traceback
 from unittest import mock
 
@@ -22,9 +26,13 @@ import graphc_backends.numpy
 from graphc.compiler import evaluate
 from graphc.control.check import in_float64
 from graphc.graph import sizes
+from graphc.graph.variable import aligned_empty
 
 ULP = 4
 MARGIN = 4
+GUARD_BYTES = 4096
+UNDERFLOW = 2.0**-102  # below this, a subnormal that is flushed to zero can be more than an ulp
+TIME_LIMIT = 120  # seconds
 MAX_NOISY_RUNS = 60
 EXACT = {"max", "min", "maximum", "minimum", "where", "take", "at", "negative", "abs", "relu", "floor", "round"}
 CANCELLING = {"add", "subtract", "sum", "matmul", "scatter"}  # their error scales with the terms, not the result
@@ -53,6 +61,27 @@ class NoisyEvaluation(evaluate.Evaluation):
         if self.flushes:
             array = np.where(np.abs(array) < info.tiny, array * 0, array)
         return np.asarray(array * (1 + ULP * info.eps * self.rng.uniform(-1, 1, array.shape)), array.dtype)
+
+
+@contextlib.contextmanager
+def guard_zones():
+    """Surround each arena and variable that is made inside with bytes that nothing may change."""
+    zones = []
+
+    def guarded_empty(shape, dtype):
+        size = math.prod(shape) * dtype.itemsize
+        whole = aligned_empty((size + 2 * GUARD_BYTES,), np.dtype(np.uint8))
+        whole[:] = 0xFF  # a NaN, or -1: reading it by mistake shows too
+        zones.extend([whole[:GUARD_BYTES], whole[-GUARD_BYTES:]])
+        return whole[GUARD_BYTES : GUARD_BYTES + size].view(dtype).reshape(shape)
+
+    users = [module for name, module in sys.modules.items() if name.endswith((".executor", "graph.variable"))]
+    with contextlib.ExitStack() as patches:
+        for module in users:
+            if hasattr(module, "aligned_empty"):
+                patches.enter_context(mock.patch.object(module, "aligned_empty", guarded_empty))
+        yield
+    assert all((zone == 0xFF).all() for zone in zones), "memory beside a buffer was written to"
 
 
 class Program:
@@ -133,7 +162,7 @@ def _distance(a, b):
 def _compare(found, expected, rough_runs, lenient, binding):
     errors = [_distance(a, b) for a, b in zip(found, expected)]
     errors = [np.where(lenient & ~np.isfinite(b), 0, error) for error, b in zip(errors, expected)]
-    allowed = [np.zeros(error.shape) for error in errors]
+    allowed = [np.full(error.shape, UNDERFLOW) for error in errors]
     for run in rough_runs:
         allowed = [np.maximum(old, MARGIN * _distance(a, b)) for old, a, b in zip(allowed, run, expected)]
         wrong = [i for i, error in enumerate(errors) if (error > allowed[i]).any()]
@@ -166,28 +195,40 @@ def check_differences(program, backend):
     return len(wrt)
 
 
-def failure(lines, seed, run):
-    """What goes wrong when the program runs, or None. Lines that cannot even be declared count as passing."""
-    try:
-        program = Program(lines, seed)
-    except Exception:
-        return None
-    try:
-        run(program)
-    except Exception as error:
-        return error
-    return None
+def trial(lines, seed, run):
+    """Run a program in a child process, so that a crash is just a failure.
+
+    Returns (None, the number of comparisons), or (the kind of failure, its text).
+    """
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def work():
+        stage = "declaring"
+        try:
+            with guard_zones():
+                program = Program(lines, seed)
+                stage = "running"
+                count = run(program)
+            sender.send((None, count))
+        except Exception as error:
+            sender.send((f"{type(error).__name__} while {stage}", traceback.format_exc(limit=-2, chain=False)))
+        gc.collect()  # freeing a buffer that was overrun is likely to crash
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(TIME_LIMIT)
+    child.kill()
+    return receiver.recv() if child.exitcode == 0 else ("crash", f"exit code {child.exitcode} (None is a hang)")
 
 
-def shrink(lines, seed, run):
-    """A smaller program that fails with the same kind of error."""
-    kind = type(failure(lines, seed, run))
+def shrink(lines, seed, run, kind):
+    """A smaller program that fails in the same way."""
     shrunk = True
     while shrunk:
         shrunk = False
         for i in reversed(range(3, len(lines))):
             for candidate in _simpler(lines, i) if i < len(lines) else ():
-                if type(failure(candidate, seed, run)) is kind:
+                if trial(candidate, seed, run)[0] == kind:
                     lines, shrunk = candidate, True
                     break
     return lines
@@ -218,21 +259,21 @@ def main():
     def run(program):
         return (check_differences if options.differences else check)(program, options.backend)
 
+    x = gx.input("x", (2, 2))
+    gx.compile([x], x @ x, backend=options.backend)(np.eye(2))  # the children inherit the loaded backend
+    gc.freeze()
     failed, counts = [], []
     for seed in range(options.start, options.stop):
         lines = Writer(seed, smooth=options.differences).program()
-        try:
-            counts.append(run(Program(lines, seed)))
-        except Exception as error:
-            failed.append(seed)
-            print(f"\n# seed {seed}: {error!r:.300}", flush=True)
-            if not options.no_shrink:
-                lines = shrink(lines, seed, run)
-                print(
-                    *lines,
-                    "".join(traceback.format_exception(failure(lines, seed, run) or error, limit=-2)),
-                    sep="\n",
-                )
+        kind, result = trial(lines, seed, run)
+        if kind is None:
+            counts.append(result)
+            continue
+        failed.append(seed)
+        print(f"\n# seed {seed}: {result.splitlines()[-1]:.300}", flush=True)
+        if not options.no_shrink:
+            lines = shrink(lines, seed, run, kind)
+            print(*lines, trial(lines, seed, run)[1], sep="\n")
     print(f"{len(counts)} passed ({sum(counts):,} comparisons; {counts.count(0)} had none); failed: {failed}")
     raise SystemExit(bool(failed))
 

@@ -182,7 +182,7 @@ class Writer:
             **{self.unary: 5, self.binary: 6, self.reduction: 3, self.along_axis: 2, self.view: 4, self.joined: 2},
             **{self.product: 3 + 2 * self.depth, self.cell: 1 + 4 * self.depth, self.lookup: 2, self.scatter: 1},
             **({self.scan: 4, self.vmap: 0.7, self.cond: 0.4, self.custom: 0.4} if self.depth < 3 else {}),
-            **({self.while_loop: 0.3, self.gradient: 1.5} if self.depth < 2 else {}),
+            **({self.while_loop: 0.3, self.checkpoint: 0.4, self.gradient: 1.5} if self.depth < 2 else {}),
         }
         for write in self.rng.choices(list(weighted), list(weighted.values()), k=count):
             self.attempt(write)
@@ -364,6 +364,7 @@ class Writer:
             max(self.largest(length), 1),
         )
         options = f"length={dim(length)}, reverse={self.chance(0.3)}"
+        options += f", checkpoint_every={self.rng.randint(1, 4)}" if self.chance(0.12) else ""
         self.let(f"sum(gx.scan({step}, {listed(init)}, {listed(xs)}, {options}), [])", len(init) + 2)
         self.visible.append(self.visible[-self.rng.randint(1, len(init) + 2)])
 
@@ -371,6 +372,10 @@ class Writer:
         xs, length = self.sequences()
         function = self.function([[self.new_name() for _ in xs]], self.pick, max(self.largest(length), 1))
         self.let(f"gx.vmap({function})({listed(xs)})")
+
+    def checkpoint(self):
+        a = self.pick()
+        self.let(f"gx.checkpoint({self.function([[self.new_name()]], self.pick)})([{a}])")
 
     def cond(self):
         a = self.pick()
