@@ -35,10 +35,12 @@ def cost_row(outcome: Outcome) -> dict[str, str]:
     for prefix, title in [(OURS, OURS), *((prefix, title) for prefix, title, _ in PEERS if prefix != "onnx")]:
         if forms := [result for name, result in outcome.results.items() if name.startswith(prefix)]:
             times[f"{title} cold s"] = table.seconds(min(form.cold for form in forms))
-            if prefix == OURS:
-                times[f"{title} warm s"] = table.seconds(forms[0].warm)
             peaks = [form.memory for form in forms if form.memory is not None]
             sizes[f"{title} MB"] = table.megabytes(min(peaks, default=None))
+            if prefix == OURS:
+                newcomer = forms[0].newcomer or forms[0]
+                times |= {"new model s": table.seconds(newcomer.cold), "warm s": table.seconds(forms[0].warm)}
+                sizes["new model MB"] = table.megabytes(newcomer.memory)
     return {"workload": outcome.workload, **times, **sizes}
 
 

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class Result:
     cold: float
     warm: float | None = None
     memory: int | None = None  # bytes at the peak, compiling included, above the imports and the data
+    newcomer: "Result | None" = None  # a start with only what every model shares in the cache
     bursts: list[float] = field(default_factory=list)  # seconds a step, in each round
 
     @property
@@ -79,12 +81,27 @@ def compare(engines: Sequence[Engine], settings: Settings) -> dict[str, Result]:
         _race(processes, results, settings)
         for process in processes:
             _finish(results[process.name], process, period)
+        for engine in engines:
+            result = results[engine.name]
+            result.newcomer = _as_new_model(engine, Path(caches[engine.name]), period * result.seconds, settings)
     return results
 
 
 def _start(process: Process) -> Result:
     seconds, outputs = process.call("start")
     return Result(outputs + process.call("repeat_first", REPEATS), seconds)
+
+
+def _as_new_model(engine: Engine, cache: Path, running: float, settings: Settings) -> Result | None:
+    shared = set(cache.glob("shared-*"))
+    if not shared:
+        return None
+    for entry in set(cache.iterdir()) - shared:
+        entry.unlink()
+    with Process(engine, str(cache), settings.threads) as process:
+        process.receive()
+        result = _start(process)
+        return Result(result.outputs, max(result.cold - running, 0), memory=process.call("peak_memory"))
 
 
 def _check(name: str, outputs: list[Array], other: str, expected: list[Array], tolerance: float) -> None:

@@ -76,7 +76,7 @@ class Code:
 
 @functools.cache
 def _product_library(tiling: Tiling) -> Library:
-    return Library.of(products.module(tiling))
+    return Library.of(products.module(tiling), shared=True)
 
 
 def _array_of(buffer: Buffer) -> np.ndarray:

@@ -2,17 +2,19 @@
 
 # A plan is a list of instructions.
 STOP = 0  # ends the plan, or a phase
-CALL = 1  # function, units, timer, word count, patch count, *words, *(word, register, factor)
-LOOP = 2  # register, first value. The next register is kept at its parity.
-REPEAT = 3  # register, last value, increment, start of the body
-PHASE = 4  # rows, grain, tasks, threads, end. Up to its STOP, it is run on ranges of rows; `units` is per row.
-GATE = 5  # status address. Ends the plan if a check has failed.
-LEAVE = 6  # as CALL, with the position after a loop for a function. Goes there if the bool at its word is false.
+LOOP = 1  # register, first value. The next register is kept at its parity.
+REPEAT = 2  # register, last value, increment, start of the body
+PHASE = 3  # rows, grain, tasks, threads, end. Up to its STOP, it is run on ranges of rows; `units` is per row.
+GATE = 4  # status address. Ends the plan if a check has failed.
+CALL = 5  # function, units, timer, word count, patch count, *words, *(word, register, factor)
+CALL_BACK = 6  # as CALL, in the floating-point mode that the caller had
+LEAVE = 7  # as CALL, with the position after a loop for a function. Goes there if the bool at its word is false.
 
 # Each thread has a workspace: registers, room for a call's words, then scratch memory for kernels.
 ARENA = 0  # the register with the arena's address
 THREAD, BEGIN = 1, 2  # which thread this is, and the first row of its task
-FIRST_ARRAY = 3  # those with the addresses of large inputs and outputs
+CALLER_MODE = 3
+FIRST_ARRAY = 4  # those with the addresses of large inputs and outputs
 FIRST_LOOP = 32
 REGISTERS = 96
 PUBLISHED = 512  # the caller's registers as a phase starts, on a page of their own

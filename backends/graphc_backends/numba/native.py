@@ -42,21 +42,23 @@ class Library:
     """Loaded code. It is freed with this object.
 
     `source` is whatever decides the IR that `write` gives. There, exported names start with "$.", which
-    becomes the content's hash, so that no two libraries share a symbol.
+    becomes the content's hash, so that no two libraries share a symbol. Code that serves every model is
+    `shared`, which its cache entry's name says.
     """
 
-    def __init__(self, source: str, write: Callable[[], str]) -> None:
+    def __init__(self, source: str, write: Callable[[], str], shared: bool = False) -> None:
         key = cache.key_of(source, host(), llvmlite.__version__, _SETTINGS)
         self._prefix = f"graphc_{key}_"
-        code = cache.cached(key, lambda: _object_code(write().replace("@$.", f"@{self._prefix}")))
+        name = f"shared-{key}" if shared else key
+        code = cache.cached(name, lambda: _object_code(write().replace("@$.", f"@{self._prefix}")))
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address = functools.cache(functools.partial(_address, self._engine, self._prefix))
 
     @staticmethod
-    def of(text: str) -> "Library":
-        return Library(text, lambda: text)
+    def of(text: str, shared: bool = False) -> "Library":
+        return Library(text, lambda: text, shared)
 
 
 def _address(engine: Any, prefix: str, name: str) -> int:

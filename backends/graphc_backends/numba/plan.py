@@ -130,7 +130,7 @@ class PlanWriter:
         yield
         leave = len(self.words)
         if loop.running is not None:
-            self.call(loop, 0, [Address.of(loop.running)], 1, at.LEAVE)
+            self.call(loop, 0, [Address.of(loop.running)], 1)
         self.words += [at.REPEAT, _register(loop.step), last, -1 if loop.reverse else 1, body]
         if loop.running is not None:
             self.words[leave + 1] = len(self.words)
@@ -209,9 +209,10 @@ class PlanWriter:
         words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
         return self.code.products(dtype).address("multiply"), words, units
 
-    def call(self, owner: object, function: int, words: Sequence[Word], units: int, kind: int = at.CALL) -> None:
+    def call(self, owner: object, function: int, words: Sequence[Word], units: int) -> None:
         if not units:
             return
+        kind = at.LEAVE if isinstance(owner, Loop) else at.CALL_BACK if isinstance(owner, HostCall) else at.CALL
         values, patches = [], []
         for i, word in enumerate(words):
             value, terms = self.linear(word)

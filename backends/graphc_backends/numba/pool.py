@@ -31,7 +31,7 @@ def _scheduler() -> Library:
     numba = util.find_spec("numba")
     version = Path(str(numba and numba.origin)).with_name("_version.py")
     sources = [Path(__file__).with_name(f"{name}.py") for name in ("scheduler", "intrinsics", "layout")]
-    library = Library("".join(path.read_text() for path in [*sources, version]), write)
+    library = Library("".join(path.read_text() for path in [*sources, version]), write, shared=True)
     _keep_for_ever(library)
     return library
 

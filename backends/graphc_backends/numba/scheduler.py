@@ -34,7 +34,7 @@ def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> 
     code, registers = native.words_at(plan), native.words_at(workspace)
     while True:
         kind = code[position]
-        if kind == at.CALL or kind == at.LEAVE:
+        if kind >= at.CALL:
             units, timer, count, patches = (
                 code[position + 2],
                 code[position + 3],
@@ -53,8 +53,12 @@ def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> 
             if kind == at.LEAVE:
                 position = position if native.words_at(registers[at.CALL_WORDS])[0] & 0xFF else function
                 continue
+            if kind == at.CALL_BACK:
+                native.set_float_mode(registers[at.CALLER_MODE])
             started = native.clock() if timer else 0
             native.call(function, workspace + 8 * at.CALL_WORDS, begin * units, end * units, workspace + 8 * at.SCRATCH)
+            if kind == at.CALL_BACK:
+                native.set_float_mode(native.STEP_MODE)
             if timer:
                 native.atomic_add(timer, native.clock() - started)
         elif kind == at.LOOP or (kind == at.REPEAT and registers[code[position + 1]] != code[position + 2]):
@@ -147,6 +151,7 @@ def _enter(pool: int, plan: int, thread: int) -> None:
     if thread:
         _serve(pool, thread)
     else:
+        native.words_at(native.words_at(pool)[at.FIRST_THREAD + at.WORKSPACE])[at.CALLER_MODE] = mode
         _run(pool, plan)
     native.set_float_mode(mode)
 
