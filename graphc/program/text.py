@@ -120,7 +120,7 @@ class _Printer:
 
 def _rewrites(step: Step) -> Iterator[str]:
     """What the compiler did to the user's loops and formulas, with their lines."""
-    for name, lines in sorted(getattr(step.rewrites, "lines", {}).items()):
+    for name, lines in sorted(step.rewrites.lines.items()):
         if name in _WORTH_TELLING:
             yield f"  {_WORTH_TELLING[name]}    # {', '.join(map(str, sorted(lines)))}"
     others = [f"{name} x{count}" for name, count in sorted(step.rewrites.items()) if name not in _WORTH_TELLING]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -9,8 +10,6 @@ import llvmlite.binding as llvm
 
 from graphc_backends import cache
 from graphc_kernels.cpu.target import host
-
-_SETTINGS = "1"  # raise it when `_object_code` changes
 
 
 def _machine() -> Any:
@@ -47,7 +46,7 @@ class Library:
     """
 
     def __init__(self, source: str, write: Callable[[], str], shared: bool = False) -> None:
-        key = cache.key_of(source, host(), llvmlite.__version__, _SETTINGS)
+        key = cache.key_of(source, host(), llvmlite.__version__, Path(__file__).read_bytes())
         self._prefix = f"graphc_{key}_"
         name = f"shared-{key}" if shared else key
         code = cache.cached(name, lambda: _object_code(write().replace("@$.", f"@{self._prefix}")))

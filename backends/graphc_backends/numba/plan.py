@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from graphc.errors import GraphcError
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
@@ -39,7 +40,10 @@ def _by_counter(dim: Dim) -> tuple[Dim, list[tuple[int, Dim]]]:
 
 def _register(counter: str) -> int:
     is_parity = counter.startswith("#parity")
-    return at.FIRST_LOOP + 2 * int(counter.removeprefix("#parity" if is_parity else "#step")) + is_parity
+    depth = int(counter.removeprefix("#parity" if is_parity else "#step"))
+    if at.FIRST_LOOP + 2 * depth >= at.REGISTERS:
+        raise GraphcError(f"scans can be nested at most {depth} deep")
+    return at.FIRST_LOOP + 2 * depth + is_parity
 
 
 class PlanWriter:
@@ -213,6 +217,8 @@ class PlanWriter:
         if not units:
             return
         kind = at.LEAVE if isinstance(owner, Loop) else at.CALL_BACK if isinstance(owner, HostCall) else at.CALL
+        if len(words) > at.SCRATCH - at.CALL_WORDS:
+            raise GraphcError(f"one op has too many operands: their addresses and sizes take {len(words)} words")
         values, patches = [], []
         for i, word in enumerate(words):
             value, terms = self.linear(word)
