@@ -82,7 +82,7 @@ def test_memory_stays_in_proportion_to_the_file(tmp_path):
     path.write_bytes(("".join(map(chr, range(0x4E00, 0x4F2C))) + "🙂" + "plain text\r\n" * 10_000).encode() * 100)
     alphabet = Alphabet()
     tracemalloc.start()
-    Corpus(alphabet.learn(text.read([path])), 50, 50, 0.05)
+    Corpus(alphabet.learn(text.read([path])), 50, 50, 0.05).frequencies(len(alphabet))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5 * path.stat().st_size

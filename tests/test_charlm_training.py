@@ -51,7 +51,7 @@ def test_it_learns_logs_and_resumes_bit_for_bit(tmp_path, backend):
     assert [row["step"] for row in logged] == list(range(1, 6 * STEPS_PER_EPOCH + 1))
     assert [row["step"] for row in logged if "val_loss" in row] == [22, 44, 66, 88, 110, 132]
     assert all(row["grad_norm"] > 0 and row["chars_per_second"] > 0 for row in logged)
-    assert logged[0]["train_loss"] > 3 > 0.3 > logged[-1]["val_loss"]
+    assert logged[0]["train_loss"] > 2.5 > 0.3 > logged[-1]["val_loss"]
     assert charlm.sample(model, TEXT[:45], 40, temperature=0, engine=options["engine"]) == TEXT[45:85]
 
     train(broken, steps=30, **options)
@@ -67,6 +67,11 @@ def test_state_is_carried_between_windows_and_reset_for_each_epoch(tmp_path):
     streams = np.concatenate([corpus.window(0)[:1], *(corpus.window(i)[1:] for i in range(STEPS_PER_EPOCH))])
     expected = plain_losses(model, streams).reshape(STEPS_PER_EPOCH, -1).mean(axis=1)
     np.testing.assert_allclose([row["train_loss"] for row in rows(tmp_path / "run")], np.tile(expected, 2), 1e-6)
+
+
+def test_a_new_model_starts_from_the_training_texts_frequencies(tmp_path):
+    model = train(tmp_path / "run", "aaab" * 20 + "c" * 20, steps=1, lr=1e-30, val_fraction=0.2)
+    np.testing.assert_allclose(np.exp(model.output.bias.value), np.array([61, 21, 1]) / 83, 1e-6)
 
 
 def test_a_score_counts_every_character_once_and_has_no_dropout():
@@ -183,14 +188,15 @@ def test_fine_tuning_keeps_the_weights_and_adds_characters(tmp_path):
         charlm.train(files, tmp_path / "other", layers=3, **options)
 
 
-def test_a_users_cell_trains_and_only_its_own_file_runs_unasked(tmp_path):
+def test_a_users_cell_trains_and_only_its_own_file_runs_unasked(tmp_path, backend):
+    engine = charlm.Engine(backend)
     out, file = tmp_path / "run", write(tmp_path / "mine.py", OWN_CELL)
-    model = train(out, epochs=3, cell=f"{file}:Leaky")
+    model = train(out, epochs=3, cell=f"{file}:Leaky", engine=engine)
     loaded = charlm.load(out, "last")
     assert rows(out)[-1]["val_loss"] < 1
     assert loaded.cells[1].start.value.any()
     assert charlm.sample(loaded, length=30, engine=NUMPY) == charlm.sample(model, length=30, engine=NUMPY)
-    charlm.write_page(loaded, out.with_suffix(".txt"), tmp_path / "cells.html", engine=NUMPY)
+    charlm.write_page(loaded, out.with_suffix(".txt"), tmp_path / "cells.html", engine=engine)
 
     moved = shutil.copy(file, tmp_path / "moved.py")
     write(file, "raise SystemExit('this ran')")

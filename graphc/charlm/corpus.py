@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from graphc.charlm.text import PIECE
 from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
 
@@ -38,6 +39,13 @@ class Corpus:
         """The (length + 1, batch) tokens of a step: all but the last row are inputs, all but the first targets."""
         offset = step % self.steps_per_epoch * self.length
         return self.training[offset:].take(self._first_window).astype(np.int32)
+
+    def frequencies(self, classes: int) -> Array:
+        """Each token's share of the training text, counted once more than it occurs so that none is 0."""
+        counts = np.ones(classes)
+        for start in range(0, len(self.training), PIECE):  # bincount widens what it is given to 8 bytes
+            counts += np.bincount(self.training[start : start + PIECE], minlength=classes)
+        return counts / (len(self.training) + classes)
 
 
 def _training_size(total: int, val_fraction: float) -> int:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import graphc as gx
 from graphc.charlm import text
 from graphc.charlm.alphabet import Alphabet
@@ -27,8 +29,12 @@ def _start(settings: Settings, known: str, files: Sequence[Path], encoding: str 
     alphabet, files = Alphabet(known), files or text.default_files()
     corpus = Corpus(alphabet.learn(text.read(files, encoding)), settings.batch, settings.length, settings.val_fraction)
     gx.seed(settings.seed)
+    model = Model(settings, alphabet)
+    # Left to learn the frequencies, the cells saturate to serve as a bias, and a large alphabet stalls.
+    assert model.output.bias is not None
+    model.output.bias.value = np.log(corpus.frequencies(len(alphabet)))
     source = {"files": [str(file.resolve()) for file in files], "encoding": encoding, "digest": corpus.digest}
-    return Start(Model(settings, alphabet), corpus, source)
+    return Start(model, corpus, source)
 
 
 def afresh(files: Sequence[Path], encoding: str | None, given: Mapping[str, Any]) -> Start:
