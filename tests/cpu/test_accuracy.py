@@ -44,3 +44,10 @@ def test_within_four_ulp_down_to_the_smallest_normal_result(backend, dtype):
         assert (np.abs(results[name][tiny]) <= np.finfo(dtype).tiny).all(), name
         ordinary = ~special & ~tiny & (np.abs(rounded) < np.finfo(dtype).max)
         assert error[ordinary].max() <= 4, (name, values[ordinary][error[ordinary].argmax()])
+
+
+def test_a_value_that_is_computed_twice_comes_out_the_same(backend):
+    """If one copy of `3.3 * x` were fused into the subtraction, its rounding error alone would overflow exp."""
+    x, values = gx.input("x", ("n", 40)), np.random.default_rng(0).normal(0, 1e12, (50, 40))
+    result = gx.compile([x], gx.softmax(3.3 * x), backend=backend)(values)
+    np.testing.assert_array_equal(result, np.eye(40)[values.argmax(1)])

@@ -95,7 +95,7 @@ def test_any_number_of_threads_gives_the_reference(threads, monkeypatch):
         for result, expected in zip(function(tokens_of(*shape)), reference(tokens_of(*shape))):
             np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-6)
     writer = PlanWriter(function.executor.code, {"time": 3, "batch": 5}, threads, {})
-    assert writer.write()[0] and writer.is_shared
+    assert writer.write()[0] and writer.out.threads > 1
 
 
 def test_many_threads_do_not_each_copy_the_gradients(monkeypatch):

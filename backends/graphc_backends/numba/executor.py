@@ -36,7 +36,7 @@ class Executor:
     def bind(self, sizes: Mapping[str, int]) -> Run:
         writer = PlanWriter(self.code, sizes, self.code.threads, {})
         call = Call(self, writer)
-        if not writer.is_shared or writer.cycles(self.code.program.compute) > _SHORT_STEP:
+        if call.threads == 1 or writer.cycles(self.code.program.compute) > _SHORT_STEP:
             return call
         return Race(call, lambda: Call(self, PlanWriter(self.code, sizes, 1, {})))
 
@@ -75,12 +75,12 @@ class Call:
         self.shapes = {view: tuple(map(writer.value, view.shape)) for view in views}
         large = [view for view in views if writer.value(view.buffer.size) * view.buffer.dtype.itemsize > _COPIED_BYTES]
         self.registers = dict(zip(large, range(at.FIRST_ARRAY, at.FIRST_LOOP)))
-        writer.arrays = {view.buffer: register for view, register in self.registers.items()}
+        writer.out.arrays = {view.buffer: register for view, register in self.registers.items()}
         words, self.offsets, size = writer.write()
         executor.reserve(size)
         self.plan = np.array(words, np.int64)
         self.address = self.plan.ctypes.data
-        self.threads, self.status = writer.threads if writer.is_shared else 1, code.status.data
+        self.threads, self.status = writer.out.threads, code.status.data
         self.find_places()
         executor.calls.add(self)
 

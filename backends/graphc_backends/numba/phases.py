@@ -70,13 +70,18 @@ class Phases:
         self.inside: dict[Loop, list[Phase]] = {}
         self.parts: dict[Item, list[Kernel]] = {}  # another way to run an item that has a phase of its own
 
-    def split(self, items: Sequence[Item]) -> list[Phase]:
+    def split(self, items: Sequence[Item], by_rows: bool = False) -> list[Phase]:
+        """`by_rows` says that a loop around the items may instead be run whole, on a range of rows."""
         packs: dict[View, Pack] = {}
         needs = {item: self._packs_for(item, packs) for item in items}
-        self.inside |= {item: self.split(item.body) for item in items if isinstance(item, Loop)}
+        for loop in (item for item in items if isinstance(item, Loop)):
+            self.inside[loop] = self.split(loop.body, by_rows or loop.batch is not None)
         phases, waiting = [], deque(items)
         while waiting:
             phase = self._grow(waiting)
+            first = phase.items[0]
+            if phase.group is None and not by_rows and not isinstance(first, Loop):  # both ways must sum alike
+                self.parts[first] = partials.in_parts(first, self.threads)
             operands = dict.fromkeys(pack for item in phase.items for pack in needs[item])
             phase.packs = [packs.pop(pack.source) for pack in operands if pack.source in packs]
             phase.private = self._private(phase)
@@ -87,8 +92,6 @@ class Phases:
         """A phase from the first item and those that can join it, which may overtake a few that cannot."""
         first = waiting.popleft()
         phase, overtaken = Phase([first], _new_group(first)), list[Item]()
-        if phase.group is None and not isinstance(first, Loop):
-            self.parts[first] = partials.in_parts(first, self.threads)
         unknown: set[Buffer] = set()
         while phase.group is not None and waiting and len(overtaken) <= _MOST_OVERTAKEN:
             item = waiting.popleft()

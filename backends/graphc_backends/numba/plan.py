@@ -1,21 +1,18 @@
-"""Writing the plan for one binding of the named sizes: the calls in order, and how threads share them."""
+"""The plan for one binding of the named sizes: which calls to make, and how threads share them."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from graphc.errors import GraphcError
 from graphc.graph import sizes
-from graphc.graph.sizes import Dim
-from graphc.primitives.elementwise import Failure
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Kernel, Loop, Product, kernels
 from graphc_backends.numba import costs, partials
 from graphc_backends.numba import layout as at
+from graphc_backends.numba.assembler import Assembler
 from graphc_backends.numba.phases import Pack, Phase
 from graphc_kernels.cpu.products import Operands
 from graphc_kernels.cpu.tiles import TILE_ROWS
@@ -30,44 +27,20 @@ _PAGE = 4096  # a gap this wide keeps one core's prefetcher from taking lines th
 _CACHED_WEIGHTS = 768 * 1024  # bytes
 
 
-@functools.lru_cache(maxsize=65536)
-def _by_counter(dim: Dim) -> tuple[Dim, list[tuple[int, Dim]]]:
-    """The part of `dim` that is fixed during a call, and the factor of each loop register."""
-    counters = sorted(name for name in sizes.names(dim) if name.startswith("#"))
-    fixed = sizes.substitute(dim, dict.fromkeys(counters, 0))
-    return fixed, [(_register(name), sizes.split_multiples(dim, sizes.named(name))[0]) for name in counters]
-
-
-def _register(counter: str) -> int:
-    is_parity = counter.startswith("#parity")
-    depth = int(counter.removeprefix("#parity" if is_parity else "#step"))
-    if at.FIRST_LOOP + 2 * depth >= at.REGISTERS:
-        raise GraphcError(f"scans can be nested at most {depth} deep")
-    return at.FIRST_LOOP + 2 * depth + is_parity
-
-
 class PlanWriter:
-    """`arrays` gives the register that holds the address of each input or output that is not in the arena."""
-
     def __init__(self, code: Code, bound: Mapping[str, int], threads: int, timers: Mapping[object, int]) -> None:
-        self.code, self.threads, self.timers = code, threads, timers
-        self.is_shared = False
+        self.code, self.threads = code, threads
         self.value = functools.cache(lambda dim: sizes.evaluate(dim, bound))
-        self.arrays: dict[Buffer, int] = {}
-        self.words: list[int] = []
-        self.in_arena: list[tuple[int, Buffer]] = []  # the words that still lack their buffer's offset
-        self.moved: dict[Buffer, list[tuple[int, int]]] = {}
+        self.out = Assembler(code, self.value, timers)
         self.resized: dict[Buffer, int] = {}
 
     def write(self) -> tuple[list[int], dict[Buffer, int], int]:
         """The plan, each buffer's offset in the arena, and the arena's size."""
         self.phases(self.code.compute)
-        self.words += [at.GATE, self.code.status.ctypes.data]
+        self.out.gate()
         self.phases(self.code.commit)
         offsets, size = self.code.lifetimes.place(self.value, self.resized)
-        for position, buffer in self.in_arena:
-            self.words[position] += offsets[buffer]
-        return [*self.words, at.STOP], offsets, size
+        return self.out.finish(offsets), offsets, size
 
     def give_each_thread(self, phase: Phase, rows: int, grain: int, tasks: int) -> None:
         """What only this phase uses needs room for one task on each thread. That room stays in its cache."""
@@ -76,7 +49,7 @@ class PlanWriter:
             size, row = (self.value(dim) * buffer.dtype.itemsize for dim in (buffer.size, pitch))
             if size == rows * row or size <= _CACHED_WEIGHTS:
                 each = ((most * row if size == rows * row else size) // _PAGE + 2) * _PAGE
-                self.moved[buffer] = [(at.THREAD, each), (at.BEGIN, -row)]
+                self.out.moved[buffer] = [(at.THREAD, each), (at.BEGIN, -row)]
                 self.resized[buffer] = each * min(tasks, self.threads)
 
     def phases(self, phases: Sequence[Phase]) -> None:
@@ -87,7 +60,7 @@ class PlanWriter:
             if tasks > 1:
                 self.give_each_thread(phase, rows, grain, tasks)
             if tasks:
-                with self.shared(rows, grain, tasks):
+                with self.out.shared(rows, grain, tasks, self.threads):
                     self.by_rows(phase.items, rows if tasks > 1 else 1)
             else:
                 for item in phase.items:
@@ -114,43 +87,18 @@ class PlanWriter:
         tasks = costs.task_count(work, threads, threads if rows <= _FEW_ROWS * threads else rows // (8 * TILE_ROWS))
         return rows, TILE_ROWS if tasks > threads else 1, tasks
 
-    @contextmanager
-    def shared(self, rows: int, grain: int, tasks: int) -> Iterator[None]:
-        """The calls written inside are run on ranges of `rows`. With one task, they are simply run."""
-        start = len(self.words)
-        if tasks > 1:
-            self.is_shared = True
-            self.words += [at.PHASE, rows, grain, tasks, min(tasks, self.threads), 0]
-        yield
-        if tasks > 1:
-            self.words.append(at.STOP)
-            self.words[start + 5] = len(self.words)
-
-    @contextmanager
-    def repeated(self, loop: Loop) -> Iterator[None]:
-        first, last = (0, self.value(loop.length) - 1)[:: -1 if loop.reverse else 1]
-        self.words += [at.LOOP, _register(loop.step), first]
-        body = len(self.words)
-        yield
-        leave = len(self.words)
-        if loop.running is not None:
-            self.call(loop, 0, [Address.of(loop.running)], 1)
-        self.words += [at.REPEAT, _register(loop.step), last, -1 if loop.reverse else 1, body]
-        if loop.running is not None:
-            self.words[leave + 1] = len(self.words)
-
     def by_rows(self, items: Sequence[Item], rows: int) -> None:
         for item in items:
             if isinstance(item, Loop):
-                with self.repeated(item):
+                with self.out.repeated(item):
                     self.by_rows(item.body, rows)
             else:
                 function, words, units = self.routine(item)
-                self.call(item, function, words, units // rows)
+                self.out.call(item, function, words, units // rows)
 
     def alone(self, item: Item) -> None:
         if isinstance(item, Loop):
-            with self.repeated(item):
+            with self.out.repeated(item):
                 self.phases(self.code.phases.inside[item])
             return
         parts = self.code.phases.parts.get(item)
@@ -166,8 +114,8 @@ class PlanWriter:
         self.spread(item, function, words, units, grain, costs.task_count(work, self.threads, most))
 
     def spread(self, owner: object, function: int, words: Sequence[Word], units: int, grain: int, tasks: int) -> None:
-        with self.shared(units, grain, tasks):
-            self.call(owner, function, words, 1 if tasks > 1 else units)
+        with self.out.shared(units, grain, tasks, self.threads):
+            self.out.call(owner, function, words, 1 if tasks > 1 else units)
 
     def routine(self, kernel: Kernel, threads: int = 1) -> tuple[int, Sequence[Word], int]:
         """A function, its words and its units of work. A product is cut into blocks if `threads` share it."""
@@ -212,35 +160,3 @@ class PlanWriter:
         words: list[Word] = [*Operands[Word](*addresses, a_row, a_step, b_step, b_column, *sized)]
         words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
         return self.code.products(dtype).address("multiply"), words, units
-
-    def call(self, owner: object, function: int, words: Sequence[Word], units: int) -> None:
-        if not units:
-            return
-        kind = at.LEAVE if isinstance(owner, Loop) else at.CALL_BACK if isinstance(owner, HostCall) else at.CALL
-        if len(words) > at.SCRATCH - at.CALL_WORDS:
-            raise GraphcError(f"one op has too many operands: their addresses and sizes take {len(words)} words")
-        values, patches = [], []
-        for i, word in enumerate(words):
-            value, terms = self.linear(word)
-            values.append(value)
-            if isinstance(word, Address) and (at.ARENA, 1) in terms:
-                self.in_arena.append((len(self.words) + 6 + i, word.buffer))
-            patches += [number for register, factor in terms for number in (i, register, factor)]
-        self.words += [kind, function, units, self.timers.get(owner, 0), len(values), len(patches) // 3]
-        self.words += values + patches
-
-    def linear(self, word: Word) -> tuple[int, list[tuple[int, int]]]:
-        """A word as a number plus multiples of registers."""
-        if isinstance(word, int):
-            return word, []
-        if isinstance(word, Failure):
-            return self.code.record_address(word), []
-        if isinstance(word, Address):
-            buffer, itemsize = word.buffer, word.buffer.dtype.itemsize
-            offset, terms = self.linear(word.offset)
-            terms = [(counter, factor * itemsize) for counter, factor in terms]
-            if buffer in self.code.arrays:
-                return self.code.arrays[buffer].ctypes.data + offset * itemsize, terms
-            return offset * itemsize, [*terms, (self.arrays.get(buffer, at.ARENA), 1), *self.moved.get(buffer, ())]
-        fixed, factors = _by_counter(word)
-        return self.value(fixed), [(register, self.value(factor)) for register, factor in factors]

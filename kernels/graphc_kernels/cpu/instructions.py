@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from graphc_kernels.cpu.ir import Type, Value
 from graphc_kernels.math import LIBRARY
 
+# A multiply is never fused with an add: a value that two kernels compute must come out the same in both.
 _FLOAT = {
-    "add": "fadd contract",
-    "subtract": "fsub contract",
-    "multiply": "fmul contract",
+    "add": "fadd",
+    "subtract": "fsub",
+    "multiply": "fmul",
     "divide": "fdiv",
     "less": "fcmp olt",
     "less_equal": "fcmp ole",

@@ -1,0 +1,113 @@
+"""Writing a plan's instructions, in the form that `layout` describes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from graphc.errors import GraphcError
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim
+from graphc.primitives.elementwise import Failure
+from graphc.program.memory import Buffer
+from graphc.program.program import HostCall, Loop
+from graphc_backends.numba import layout as at
+from graphc_kernels.cpu.words import Address, Word
+
+if TYPE_CHECKING:
+    from graphc_backends.numba.code import Code
+
+
+@functools.lru_cache(maxsize=65536)
+def _by_counter(dim: Dim) -> tuple[Dim, list[tuple[int, Dim]]]:
+    """The part of `dim` that is fixed during a call, and the factor of each loop register."""
+    counters = sorted(name for name in sizes.names(dim) if name.startswith("#"))
+    fixed = sizes.substitute(dim, dict.fromkeys(counters, 0))
+    return fixed, [(_register(name), sizes.split_multiples(dim, sizes.named(name))[0]) for name in counters]
+
+
+def _register(counter: str) -> int:
+    is_parity = counter.startswith("#parity")
+    depth = int(counter.removeprefix("#parity" if is_parity else "#step"))
+    if at.FIRST_LOOP + 2 * depth >= at.REGISTERS:
+        raise GraphcError(f"scans can be nested at most {depth} deep")
+    return at.FIRST_LOOP + 2 * depth + is_parity
+
+
+class Assembler:
+    """`timers` has the address at which to add up the time of each kernel that is being profiled."""
+
+    def __init__(self, code: Code, value: Callable[[Dim], int], timers: Mapping[object, int]) -> None:
+        self.code, self.value, self.timers = code, value, timers
+        self.words: list[int] = []
+        self.threads = 1  # the most that any phase uses
+        self.arrays: dict[Buffer, int] = {}  # the register for each input or output that is not in the arena
+        self.moved: dict[Buffer, list[tuple[int, int]]] = {}  # further registers, with factors, in an address
+        self._in_arena: list[tuple[int, Buffer]] = []  # the words that still lack their buffer's offset
+
+    def gate(self) -> None:
+        self.words += [at.GATE, self.code.status.ctypes.data]
+
+    def finish(self, offsets: Mapping[Buffer, int]) -> list[int]:
+        for position, buffer in self._in_arena:
+            self.words[position] += offsets[buffer]
+        return [*self.words, at.STOP]
+
+    @contextmanager
+    def shared(self, rows: int, grain: int, tasks: int, threads: int) -> Iterator[None]:
+        """The calls written inside are run on ranges of `rows`. With one task, they are simply run."""
+        start = len(self.words)
+        if tasks > 1:
+            self.threads = max(self.threads, min(tasks, threads))
+            self.words += [at.PHASE, rows, grain, tasks, min(tasks, threads), 0]
+        yield
+        if tasks > 1:
+            self.words.append(at.STOP)
+            self.words[start + 5] = len(self.words)
+
+    @contextmanager
+    def repeated(self, loop: Loop) -> Iterator[None]:
+        first, last = (0, self.value(loop.length) - 1)[:: -1 if loop.reverse else 1]
+        self.words += [at.LOOP, _register(loop.step), first]
+        body = len(self.words)
+        yield
+        leave = len(self.words)
+        if loop.running is not None:
+            self.call(loop, 0, [Address.of(loop.running)], 1)
+        self.words += [at.REPEAT, _register(loop.step), last, -1 if loop.reverse else 1, body]
+        if loop.running is not None:
+            self.words[leave + 1] = len(self.words)
+
+    def call(self, owner: object, function: int, words: Sequence[Word], units: int) -> None:
+        if not units:
+            return
+        kind = at.LEAVE if isinstance(owner, Loop) else at.CALL_BACK if isinstance(owner, HostCall) else at.CALL
+        if len(words) > at.SCRATCH - at.CALL_WORDS:
+            raise GraphcError(f"one op has too many operands: their addresses and sizes take {len(words)} words")
+        values, patches = [], []
+        for i, word in enumerate(words):
+            value, terms = self.linear(word)
+            values.append(value)
+            if isinstance(word, Address) and (at.ARENA, 1) in terms:
+                self._in_arena.append((len(self.words) + 6 + i, word.buffer))
+            patches += [number for register, factor in terms for number in (i, register, factor)]
+        self.words += [kind, function, units, self.timers.get(owner, 0), len(values), len(patches) // 3]
+        self.words += values + patches
+
+    def linear(self, word: Word) -> tuple[int, list[tuple[int, int]]]:
+        """A word as a number plus multiples of registers."""
+        if isinstance(word, int):
+            return word, []
+        if isinstance(word, Failure):
+            return self.code.record_address(word), []
+        if isinstance(word, Address):
+            buffer, itemsize = word.buffer, word.buffer.dtype.itemsize
+            offset, terms = self.linear(word.offset)
+            terms = [(counter, factor * itemsize) for counter, factor in terms]
+            if buffer in self.code.arrays:
+                return self.code.arrays[buffer].ctypes.data + offset * itemsize, terms
+            return offset * itemsize, [*terms, (self.arrays.get(buffer, at.ARENA), 1), *self.moved.get(buffer, ())]
+        fixed, factors = _by_counter(word)
+        return self.value(fixed), [(register, self.value(factor)) for register, factor in factors]
