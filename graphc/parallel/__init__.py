@@ -3,7 +3,8 @@
 from graphc.parallel import ending
 from graphc.parallel.api import compile, rank, share, size, threads
 from graphc.parallel.function import ParallelFunction
+from graphc.parallel.options import Exchange
 
-__all__ = ["ParallelFunction", "compile", "rank", "share", "size", "threads"]
+__all__ = ["Exchange", "ParallelFunction", "compile", "rank", "share", "size", "threads"]
 
 ending.watch_start()

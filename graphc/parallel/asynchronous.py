@@ -44,7 +44,7 @@ class _Peer(ParallelFunction):
 
     def _hear(self, rank: int, tag: int) -> float:
         value = np.empty(1)
-        self._comm.Recv(value, rank, tag)
+        self._receive([value], rank, tag)
         return float(value[0])
 
     def _send(self, buffers: Sequence[Array], rank: int, tag: int = DATA) -> None:
@@ -52,9 +52,10 @@ class _Peer(ParallelFunction):
             self._comm.Send(buffer, rank, tag)
             self.bytes_sent += buffer.nbytes
 
-    def _receive(self, buffers: Sequence[Array], rank: int) -> None:
+    def _receive(self, buffers: Sequence[Array], rank: int, tag: int = DATA) -> None:
         for buffer in buffers:
-            self._comm.Recv(buffer, rank, DATA)
+            self._comm.Recv(buffer, rank, tag)
+            self.bytes_received += buffer.nbytes
 
 
 class Server(_Peer):
@@ -210,7 +211,9 @@ class Worker(_Peer):
         with np.errstate(all="ignore"):
             for codec in self._channels:
                 codec.encode()
-        self._await(self._comm.Issend(np.array([self._weight]), SERVER, PUSH).Test)
+        weight = np.array([self._weight])
+        self._await(self._comm.Issend(weight, SERVER, PUSH).Test)
+        self.bytes_sent += weight.nbytes
         self._send([codec.message for codec in self._channels], SERVER)
         self._holding, self._weight = False, 0.0
 

@@ -19,26 +19,31 @@ def let_output_arrive() -> None:
     time.sleep(_GRACE_SECONDS)
 
 
-def after_uncaught_exception(end: Callable[[], None]) -> None:
-    show = sys.excepthook
+class _Hook:
+    def __init__(self, end: Callable[[], None]) -> None:
+        earlier = sys.excepthook
+        self.show: Callable[..., Any] = earlier.show if isinstance(earlier, _Hook) else earlier
+        self.end = end
 
-    def hook(*details: Any) -> None:
+    def __call__(self, *details: Any) -> None:
         try:
-            show(*details)
+            self.show(*details)
         finally:
-            end()
+            self.end()
 
-    sys.excepthook = hook
+
+def after_uncaught_exception(end: Callable[[], None]) -> None:
+    """Call `end` once the traceback is shown, in place of any earlier such function."""
+    sys.excepthook = _Hook(end)
 
 
 def watch_start() -> None:
     """MPICH's mpiexec overlooks a rank that exits before it has started MPI, but not one that a signal ends."""
 
     def end() -> None:
-        if "mpi4py.MPI" not in sys.modules:
-            let_output_arrive()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
+        let_output_arrive()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
 
     if "PMI_RANK" in os.environ:
         after_uncaught_exception(end)

@@ -55,7 +55,8 @@ class ParallelFunction(ABC):
 
     variables: as a `gx.Function`'s, under the same names.
     own: those of them that follow this rank's data, such as a carry, and so differ from rank to rank.
-    bytes_sent: by this rank, in all steps so far.
+    halves: the functions that this rank has compiled: up to the gradients, and from them on. A server has no first.
+    bytes_sent, bytes_received: by this rank, in all steps so far.
     """
 
     def __init__(self, request: Request) -> None:
@@ -63,7 +64,8 @@ class ParallelFunction(ABC):
         self._name = f"parallel function {next(_numbers)}"
         self.variables = self._cut.variables
         self.own = {name: each for name, each in self.variables.items() if each in self._cut.own}
-        self.bytes_sent = 0
+        self.bytes_sent = self.bytes_received = 0
+        self.halves: list[Function] = []
         self._calls, self._begun = 0, False
         self._gradients = Flat(self._cut.gradients, zeros=cards.zeros if self._exchange.cuda_aware else np.zeros)
         self._means = Flat(self._cut.means, FLOAT64)
@@ -94,6 +96,12 @@ class ParallelFunction(ABC):
             self._world.comm.Bcast(buffer)
         snapshot.restore()
 
+    def explain(self, code: bool = False) -> str:
+        """As a `gx.Function`'s, for each half."""
+        from graphc.program.text import Explanation
+
+        return Explanation("\n".join(half.explain(code) for half in self.halves))
+
     def connect(self) -> None:
         """Called once, when all ranks have compiled."""
         self.broadcast()
@@ -108,6 +116,7 @@ class ParallelFunction(ABC):
         lure = {"on the card": cards.zeros(1, FLOAT32)} if on_card else {}  # one such input keeps all results there
         inputs = [*request.inputs, *(gx.input(name, (1,)) for name in lure)]
         function = request.compile_first(inputs, cut.first_half(request.weight, self._world.rank))
+        self.halves.append(function)
 
         def run(arguments: Sequence[Any], by_name: Mapping[str, Any]) -> Shard:
             if request.splitter is not None:
@@ -122,7 +131,8 @@ class ParallelFunction(ABC):
         return run
 
     def _compile_second(self, targets: Iterable[Variable]) -> Function:
-        return self._request.compile_second(*self._cut.second_half(targets))
+        self.halves.append(self._request.compile_second(*self._cut.second_half(targets)))
+        return self.halves[-1]
 
     def _codecs(self, flat: Flat, ranks: int) -> list[compression.Exact]:
         exchange = self._exchange

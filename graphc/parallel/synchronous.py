@@ -31,13 +31,17 @@ class _InStep(ParallelFunction):
         with np.errstate(all="ignore"):  # the update reports what is not finite
             for codec in codecs:
                 codec.add_up(self._world.comm)
-                self.bytes_sent += codec.traffic(self._world.size)
+                self._count(codec.traffic(self._world.size))
+
+    def _count(self, traffic: int) -> None:
+        """In a collective, a rank receives as much as it sends."""
+        self.bytes_sent = self.bytes_received = self.bytes_sent + traffic
 
     def _outputs(self, shard: Shard, others: Sequence[Array]) -> list[Array]:
         rows, splitter = shard.rows, self._request.splitter
         if rows and splitter is not None:
             self._world.meet(f"the outputs of {self._name}")
-            self.bytes_sent += (self._world.size - 1) * sum(array.nbytes for array in rows)
+            self._count((self._world.size - 1) * sum(array.nbytes for array in rows))
             parts = zip(*self._world.comm.allgather(rows))
             rows = [np.concatenate(arrays, splitter.axis(x)) for x, arrays in zip(self._cut.rows, parts)]
         sources = iter(others), iter(rows)

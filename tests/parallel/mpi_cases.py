@@ -112,6 +112,11 @@ def on_2_the_order_of_the_updates_does_not_matter():
     assert_follows(step, alone(*classifier()), [data(0)])
 
 
+def on_1_explain_shows_both_halves():
+    text = (step := parallel(*classifier())).explain()
+    assert len(step.halves) == 2 and all(half.explain() in text for half in step.halves)
+
+
 def on_2_a_gradient_penalty_stays_with_its_rank():
     def build():
         (x, y), outputs, _ = classifier()
