@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
-from graphc.program.memory import Buffer, row_pitch
+from graphc.program.memory import Buffer, View, row_pitch
 from graphc.program.program import Access, Item, Loop, RowKernel, accesses, kernels, row_shape
 
 
@@ -52,22 +52,28 @@ def find_batch(loop: Loop) -> None:
 
 
 def _with_first(body: Sequence[Item], size: Dim) -> list[Item]:
+    return [_batch_first(_batch_in_rows(item, size), size) if isinstance(item, RowKernel) else item for item in body]
+
+
+def _batch_in_rows(kernel: RowKernel, size: Dim) -> RowKernel:
+    """Plain elementwise work along the batch can as well run along another axis."""
+    if not (kernel.is_plain and kernel.rows) or kernel.sweeps[0].width != size or size in kernel.rows:
+        return kernel
+    last = len(kernel.rows)
+    sweep = kernel.sweeps[0].with_views(lambda view: view.permuted([last, *range(last)]), kernel.rows[-1])
+    return RowKernel((size, *kernel.rows[:-1]), [sweep], kernel.sources)
+
+
+def _batch_first(kernel: RowKernel, size: Dim) -> RowKernel:
     """For tensors such as an encoder's (time, batch, width), whose batch is the last of their row axes."""
+    outer, rest = sizes.split_multiples(kernel.rows[-1], size) if kernel.rows else (0, 1)
+    if rest != 0 or kernel.rows[0] == size:
+        return kernel
 
-    def rearranged(kernel: RowKernel) -> RowKernel:
-        outer, rest = sizes.split_multiples(kernel.rows[-1], size) if kernel.rows else (0, 1)
-        if rest != 0 or kernel.rows == (size,):
-            return kernel
-        count = len(kernel.rows)
-        sweeps = [
-            sweep.with_views(
-                lambda view: view.laid_out(
-                    (size, *view.shape[: count - 1], outer, view.shape[-1]),
-                    (view.strides[-2], *view.strides[: count - 1], view.strides[-2] * size, view.strides[-1]),
-                )
-            )
-            for sweep in kernel.sweeps
-        ]
-        return RowKernel((size, *kernel.rows[:-1], outer), sweeps, kernel.sources)
+    def moved(view: View) -> View:
+        *others, step, along = view.strides
+        return view.laid_out((size, *kernel.rows[:-1], outer, view.shape[-1]), (step, *others, step * size, along))
 
-    return [rearranged(item) if isinstance(item, RowKernel) else item for item in body]
+    return RowKernel(
+        (size, *kernel.rows[:-1], outer), [sweep.with_views(moved) for sweep in kernel.sweeps], kernel.sources
+    )

@@ -72,6 +72,11 @@ class RowKernel:
     sweeps: list[Sweep]
     sources: set[Source]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is only elementwise, so that its elements can be taken in any order."""
+        return len(self.sweeps) == 1 and not any(store.combine for store in self.sweeps[0].stores)
+
 
 @dataclass(eq=False)
 class ColumnKernel:

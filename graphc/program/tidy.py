@@ -63,7 +63,7 @@ def _make_local(kernel: RowKernel, private: Sequence[Buffer]) -> None:
 
 def _simplify_rows(kernel: RowKernel) -> None:
     """Rows become one axis where they can. A lone row becomes rows of one element, so that it can be shared."""
-    plain = len(kernel.sweeps) == 1 and not any(store.combine for store in kernel.sweeps[0].stores)
+    plain = kernel.is_plain
     if plain and not kernel.rows and kernel.sweeps[0].width != 1:
         _try_shape(kernel, (kernel.sweeps[0].width,), [1])
     elif len(kernel.rows) > 1:

@@ -177,3 +177,19 @@ def test_the_cache_is_private():
     language_model(hidden=22)
     entries = list(cache.directory().iterdir())
     assert entries and all(entry.stat().st_mode & 0o077 == 0 for entry in entries)
+
+
+def test_attention_over_a_time_major_memory_keeps_rows_independent():
+    memory, queries = gx.input("memory", ("source", "batch", 8)), gx.input("queries", ("time", "batch", 8))
+
+    def attend(h, query):
+        weights = gx.softmax(gx.tanh(memory + h + query).sum(-1), axis=0)
+        return (weights[..., None] * memory).sum(0), None
+
+    last, _ = gx.scan(attend, queries[0], queries)
+    function, reference = (
+        gx.compile([memory, queries], gx.grad(last.sum(), queries), backend=b) for b in ("numba", "numpy")
+    )
+    assert [loop.batch for loop in loops_of(function)] == [gx.size("batch")] * 2
+    arrays = [np.random.default_rng(0).normal(size=(length, 64, 8)) for length in (30, 9)]
+    np.testing.assert_allclose(function(*arrays), reference(*arrays), atol=1e-5)

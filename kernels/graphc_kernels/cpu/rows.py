@@ -98,19 +98,15 @@ def _positions(words: Words, begin: Value, end: Value, shape: Shape) -> Iterator
             yield [*position, inner]
 
 
-def _is_plain(kernel: RowKernel) -> bool:
-    return len(kernel.sweeps) == 1 and bool(kernel.rows) and not any(s.combine for s in kernel.sweeps[0].stores)
-
-
 def _as_one_row(kernel: RowKernel) -> Sweep | None:
     """Plain elementwise work on contiguous rows needs no row loop, and wastes no lanes on short rows."""
     count = sizes.product(kernel.rows) * kernel.sweeps[0].width
-    return reshaped(kernel.sweeps[0], (count,)) if _is_plain(kernel) and count != 1 else None
+    return reshaped(kernel.sweeps[0], (count,)) if kernel.is_plain and kernel.rows and count != 1 else None
 
 
 def _transposes(kernel: RowKernel) -> bool:
     strides = [load.detail.strides for load in kernel.sweeps[0].loads()]
-    return _is_plain(kernel) and any(each[-2] == 1 and each[-1] not in (0, 1) for each in strides)
+    return kernel.is_plain and any(each[-2:-1] == (1,) and each[-1] not in (0, 1) for each in strides)
 
 
 def _write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
