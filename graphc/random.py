@@ -16,7 +16,7 @@ from graphc.errors import DTypeError, GraphcError
 from graphc.graph import context, dtypes, sizes
 from graphc.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from graphc.graph.tensor import Tensor
-from graphc.ops import creation, elementwise, operands, statistics
+from graphc.ops import elementwise, operands, statistics
 from graphc.ops.elementwise import where
 from graphc.primitives import leaves, views
 from graphc.primitives.elementwise import HASH, cast
@@ -59,9 +59,9 @@ def bookmark() -> Callable[[], None]:
     return functools.partial(setattr, _stream, "place", _stream.place)
 
 
-def _bits(shape: Any) -> Tensor:
-    """A new node's 64 random bits for each element."""
-    shape = operands.as_shape(shape)
+def _bits(shape: Any, *parameters: Any) -> Tensor:
+    """A new node's 64 random bits for each element of `shape`, broadcast with the distribution's parameters."""
+    shape = operands.common_shape([operands.as_shape(shape), *(operands.as_tensor(x).shape for x in parameters)])
     entropy = np.random.SeedSequence(_stream.seed, spawn_key=(_stream.place, _rank))
     _stream.place += 1
     key = leaves.literal(entropy.generate_state(1, np.uint64).view(INT64)[0], INT64)
@@ -81,7 +81,7 @@ def uniform(shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: Any = FLOAT
     """Uniform on [low, high)."""
     dtype = _floating_type(dtype)
     digits, integer = (24, INT32) if dtype == FLOAT32 else (53, INT64)
-    whole = cast(_bits(shape) >> (64 - digits), integer) & (2**digits - 1)
+    whole = cast(_bits(shape, low, high) >> (64 - digits), integer) & (2**digits - 1)
     unit: Tensor = cast(whole, dtype) * 2.0**-digits
     if isinstance(low, int | float) and isinstance(high, int | float) and (low, high) == (0, 1):
         return unit
@@ -94,18 +94,18 @@ def _open_unit(bits: Tensor) -> Tensor:
 
 
 def normal(shape: Any = (), mean: Any = 0.0, std: Any = 1.0, dtype: Any = FLOAT32) -> Tensor:
-    bits = _bits(shape)  # Box and Muller's transform, in float64 so that backends round it alike
+    bits = _bits(shape, mean, std)  # Box and Muller's transform, in float64 so that backends round it alike
     radius = elementwise.sqrt(-2 * elementwise.log(_open_unit(bits >> 32)))
     unit = radius * elementwise.cos(2 * math.pi * _open_unit(bits))
     return elementwise.add(cast(unit, _floating_type(dtype)) * std, mean)
 
 
-def bernoulli(p: Any = 0.5, shape: Any = None) -> Tensor:
-    """Booleans that are true with probability `p`. The shape defaults to that of `p`."""
+def bernoulli(p: Any = 0.5, shape: Any = ()) -> Tensor:
+    """Booleans that are true with probability `p`."""
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise GraphcError(f"a probability must lie between 0 and 1, but got {p}")
     p = operands.floating(p)
-    return elementwise.less(uniform(p.shape if shape is None else shape), p)
+    return elementwise.less(uniform(operands.common_shape([operands.as_shape(shape), p.shape])), p)
 
 
 def categorical(logits: Any, axis: int = -1) -> Tensor:
@@ -122,6 +122,7 @@ def categorical(logits: Any, axis: int = -1) -> Tensor:
 
 def randint(low: Any, high: Any, shape: Any = ()) -> Tensor:
     """Int32 values that are uniform on [low, high)."""
-    span = creation.asarray(high, INT64) - low
-    span = elementwise.checked(span, span > 0, 0, GraphcError, "randint needs low < high")
-    return cast(_bits(shape) % span + low, INT32)
+    low, high = (operands.as_indices(end, "randint's ends") for end in (low, high))
+    ok = (low >= -(2**31)) & (low < high) & (high <= 2**31)
+    span = elementwise.checked(high - low, ok, 0, GraphcError, "randint needs low < high, within the range of int32")
+    return cast(_bits(shape, span) % span + low, INT32)

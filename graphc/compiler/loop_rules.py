@@ -13,10 +13,10 @@ from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD, NEGATIVE, SUBTRACT, WHERE
 from graphc.primitives.lookups import SCATTER, TAKE
-from graphc.primitives.loops import AT, FINAL, LOOP, STACK, TOTAL, Loop, data_flow, level
+from graphc.primitives.loops import ARGUMENT, AT, FINAL, LOOP, STACK, TOTAL, Loop, data_flow, level
 from graphc.primitives.products import MATMUL
 from graphc.primitives.reductions import SUM
-from graphc.primitives.views import BROADCAST, RESHAPE, RESIZE, SLICE, TRANSPOSE
+from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE
 
 
 def hoisting() -> Rule:
@@ -31,6 +31,20 @@ def hoisting() -> Rule:
         return None if step is None or whole is None else AT(whole, step)
 
     return hoist
+
+
+@rule(BROADCAST)
+def hoist_before_broadcast(node: Tensor) -> Tensor | None:
+    """Work that a step shares among its rows, such as a random key, would stop threads from splitting those rows.
+
+    It is only safe once gradients are taken, as the mask of a `where` does not leave a loop.
+    """
+    source = value = node.inputs[0]
+    while source.op.kind == "view" and source.op is not CONCAT:
+        source = source.inputs[0]
+    step = None if source.op in (AT, ARGUMENT) else own_step(value)
+    whole = None if step is None else for_all_steps(value, step)
+    return None if step is None or whole is None else views.broadcast(AT(whole, step), node.shape)
 
 
 @rule(STACK)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from graphc.compiler import differentiate, loop_rules, product_rules, simplify, stabilise
+from graphc.compiler import differentiate, loop_rules, product_rules, simplify, sinking, stabilise
 from graphc.compiler.rewrite import Rule, rewrite
 from graphc.graph import sizes, walk
 from graphc.graph.primitive import Primitive, rebuild
@@ -35,14 +35,14 @@ def run_passes(
         graph = _optimise_loops(graph, product_rules.multiply_table_first, fired)
     graph = rewrite(graph, (*_SIMPLIFY, differentiate.expansion()), fired)
     graph = _optimise_loops(graph, product_rules.multiply_table_before_loop, fired, late=True)
-    return rewrite(graph, (*_moves(), expand), fired)
+    return rewrite(graph, (*_moves(), loop_rules.hoist_before_broadcast, expand), fired)
 
 
 def _optimise_loops(graph: Sequence[Tensor], table_rule: Rule, fired: Counter[str], late: bool = False) -> list[Tensor]:
     graph = rewrite(graph, (*_SPLIT, simplify.drop_marker) if late else _SPLIT, fired)
     graph = rewrite(graph, (*_moves(), table_rule), fired, product_rules.merge_sibling_products)
     graph = rewrite(graph, _moves(), fired, loop_rules.drop_dead_carries)
-    return rewrite(graph, _moves(), fired, product_rules.sink_output_products)
+    return rewrite(graph, _moves(), fired, sinking.sink_output_products)
 
 
 def _differentiates_inside_loop(graph: Sequence[Tensor]) -> bool:

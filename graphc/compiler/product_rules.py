@@ -6,21 +6,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import graphc as gx
-from graphc.compiler.batching import for_all_steps
 from graphc.compiler.rewrite import rule
 from graphc.graph import sizes, walk
 from graphc.graph.context import deriving
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD
+from graphc.primitives.leaves import IOTA
 from graphc.primitives.lookups import ONE_HOT, TAKE, last_writer
-from graphc.primitives.loops import AT, STACK, TOTAL, Loop, data_flow, level, scope_of
+from graphc.primitives.loops import data_flow, level, scope_of
 from graphc.primitives.markers import STOP_GRADIENT, VJP
 from graphc.primitives.products import MATMUL
 from graphc.primitives.views import CONCAT, RESHAPE, TRANSPOSE
 
 
-def _applies_weights(node: Tensor) -> bool:
+def applies_weights(node: Tensor) -> bool:
     """Whether a product in a loop multiplies rows by a matrix that stays the same from step to step."""
     return node.op is MATMUL and node.ndim == 2 and level(node.inputs[1]) < level(node.inputs[0])
 
@@ -59,7 +59,7 @@ def _looked_up(x: Tensor) -> Tensor | None:
 @rule(MATMUL)
 def split_concatenated_operand(node: Tensor) -> Tensor | None:
     """`concat([h, x]) @ W` becomes `h @ W[:H] + x @ W[H:]`, so that the second product can leave the loop."""
-    if not _applies_weights(node):
+    if not applies_weights(node):
         return None
     rows, weights = node.inputs
 
@@ -80,9 +80,9 @@ def split_concatenated_operand(node: Tensor) -> Tensor | None:
 def merge_sibling_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     """`h @ Wi`, `h @ Wf` and so on become slices of one product."""
     nodes = walk.nodes(outputs)
-    products = list(filter(_applies_weights, nodes))
+    products = list(filter(applies_weights, nodes))
     # Merged with one that gets a gradient, a product that gets none would be given zeros, and 0 * inf is NaN.
-    reached = _reached_by_gradients(nodes) if products else []
+    reached = reached_by_gradients(nodes) if products else []
     families: dict[tuple[Tensor, tuple[bool, ...]], list[Tensor]] = defaultdict(list)
     for node in products:
         families[node.inputs[0], tuple(node in each for each in reached)].append(node)
@@ -96,53 +96,7 @@ def merge_sibling_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     return merged
 
 
-def sink_output_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-    """A product that only a loop's outputs need, such as `h @ Wy`, is done after it for all steps at once."""
-    nodes = walk.nodes(outputs)
-    results: dict[Tensor, list[Tensor]] = defaultdict(list)
-    for node in nodes:
-        if node.op in (STACK, TOTAL) and not Loop.of(node.inputs[0]).recomputes:
-            results[node.inputs[0]].append(node)
-    saved = set[Tensor]().union(*_reached_by_gradients(nodes)) if results else set()
-    sunk: dict[Tensor, Tensor] = {}
-    for header, group in results.items():
-        with deriving(header.source):
-            sunk |= _after_loop(header, group, saved)
-    return sunk
-
-
-def _after_loop(header: Tensor, results: Sequence[Tensor], saved: set[Tensor]) -> dict[Tensor, Tensor]:
-    """The results that need such products, computed from stacks of what the recurrence needs."""
-    loop = Loop.of(header)
-    carries = set(loop.carries)
-    recurrent = carries | set(walk.nodes(loop.nexts, lambda x: level(x) >= loop.scope))
-
-    def stays(x: Tensor) -> bool:
-        needed = x in recurrent or (x.op.kind == "loop" and x.inputs[0] in recurrent)
-        return needed and level(x) == loop.scope and not x.free.isdisjoint(carries)
-
-    sunk = {}
-    for result in results:
-        value = result.inputs[1]
-        tail = walk.nodes([value], lambda x: level(x) >= loop.scope and not stays(x))
-        products = [
-            x for x in tail if _applies_weights(x) and level(x) == loop.scope and not x.free.isdisjoint(carries)
-        ]
-        if not products:
-            continue
-        # Sinking stores a product for every step: fine if a gradient would too, or if the output is as large.
-        room = sizes.typical(value.size) if result.op is STACK else 0
-        if any(x not in saved and sizes.typical(x.size) > room for x in products):
-            return {}
-        stacks = {x: AT(STACK(header, x), loop.step) for node in tail for x in node.inputs if stays(x)}
-        whole = for_all_steps(walk.replace([value], stacks, set(tail).__contains__)[0], loop.step)
-        if whole is None:
-            return {}
-        sunk[result] = whole if result.op is STACK else gx.sum(whole, 0, whole.dtype)
-    return sunk
-
-
-def _reached_by_gradients(nodes: Sequence[Tensor]) -> list[set[Tensor]]:
+def reached_by_gradients(nodes: Sequence[Tensor]) -> list[set[Tensor]]:
     """For each gradient that is still to be taken, the nodes that it can flow to."""
     sources = data_flow(nodes)
 
@@ -182,9 +136,17 @@ def multiply_table_first(node: Tensor) -> Tensor | None:
     found = _small_table(node)
     if found is None or found[1].free:
         return None
-    table, indices = found
+    table, indices = found if isinstance(found[1].size, int) else _no_larger_than_needed(*found)
     read = gx.where(last_writer(indices, table.shape[0])[:, None] >= 0, table, 0)
     return views.reshape(TAKE(MATMUL(read, node.inputs[1]), indices), node.shape)
+
+
+def _no_larger_than_needed(table: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The same lookup. In a call with fewer indices than rows, the table is just the rows that they name."""
+    count, flat = indices.size, indices.flatten()
+    kept, few = sizes.smaller(table.shape[0], count), gx.less(count, gx.asarray(table.shape[0]))
+    rows = gx.where(few, views.narrow(flat, 0, 0, kept), IOTA(size=kept))
+    return TAKE(table, rows), gx.where(few, IOTA(size=count), flat)
 
 
 @rule(MATMUL)

@@ -38,7 +38,7 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
         running = running & _as_condition(_when(running, condition, [carry]), "while_loop")
         return (running, keep_if(running, _when(running, body, [carry]), carry, "while_loop's body")), None
 
-    return scan(step, (True, init), length=max_steps)[0][1]
+    return scan(step, (True, init), length=operands.as_dim(max_steps))[0][1]
 
 
 def _as_condition(value: Any, what: str) -> Tensor:

@@ -38,6 +38,7 @@ def vjp(outputs: Any, wrt: Any, cotangents: Any) -> Any:
 def jvp(outputs: Any, wrt: Any, tangents: Any) -> Any:
     """How `outputs` change when `wrt` moves along `tangents`."""
     moves = [_like(x, move, "tangent") for x, move in zip(_differentiable(wrt), tree.leaves_like(wrt, tangents))]
+    outputs = tree.map_leaves(as_tensor, outputs)
     # A vjp is linear in its cotangents, so its own vjp is the Jacobian itself, wherever it is taken.
     anywhere = tree.map_leaves(lambda y: views.full(y.shape, 0, operands.floating(y).dtype), outputs)
     return vjp(tree.leaves(vjp(outputs, wrt, anywhere)), anywhere, moves)

@@ -1,5 +1,6 @@
 """`scan`, the one loop, and `vmap`, which is a scan without a carry."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,14 @@ def scan(
     Each of them may be a nested tuple, list or dict, or None. `step` may use any other tensor. With
     `checkpoint_every=k`, the backward pass keeps the carry of every k-th step, and computes the rest again.
     """
-    sequences, length = _sequences(tree.leaves(xs), length)
+    sequences = [as_tensor(x) for x in tree.leaves(xs)]
+    lengths = _lengths(sequences, length)
+    length = operands.agreed_size(lengths)
+    problem = f"scan needs sequences of one length, but got {' and '.join(map(str, lengths))}"
+    xs = tree.refill(xs, (operands.conform(x, (length, *x.shape[1:]), problem) for x in sequences))
+
+    def checked(result: Tensor) -> Tensor:  # also for a sequence that the step does not read
+        return functools.reduce(lambda x, other: operands.require(x, other, length, problem), lengths, result)
 
     def body(index: Tensor, carry: Any, x: Any) -> tuple[Any, Any]:
         with context.at_step(index):
@@ -41,23 +49,21 @@ def scan(
         return result[0], result[1]
 
     if checkpoint_every is None:
-        return trace_loop(body, init, tree.refill(xs, sequences), length, bool(reverse))
-    if not isinstance(checkpoint_every, int | np.integer) or checkpoint_every < 1:
+        last, ys = trace_loop(body, init, xs, length, bool(reverse))
+    elif isinstance(checkpoint_every, int | np.integer) and checkpoint_every >= 1:
+        last, ys = in_chunks(body, init, xs, length, bool(reverse), int(checkpoint_every))
+    else:
         raise GraphcError(f"checkpoint_every must be an int of at least 1, but got {checkpoint_every!r}")
-    return in_chunks(body, init, tree.refill(xs, sequences), length, bool(reverse), int(checkpoint_every))
+    return tree.map_leaves(checked, last), tree.map_leaves(checked, ys)
 
 
-def _sequences(given: list[Any], length: Any) -> tuple[list[Tensor], Dim]:
-    sequences = [as_tensor(x) for x in given]
+def _lengths(sequences: list[Tensor], length: Any) -> list[Dim]:
     if any(x.ndim == 0 for x in sequences):
         raise ShapeError("scan runs along axis 0 of `xs`, but got a scalar: pass a sequence as one array")
     lengths = [x.shape[0] for x in sequences] + ([] if length is None else [*operands.as_shape(length)])
     if not lengths:
         raise GraphcError("scan needs `xs` or `length`")
-    agreed = operands.agreed_size(lengths)
-    problem = f"scan needs sequences of one length, but got {' and '.join(map(str, lengths))}"
-    sequences = [operands.conform(x, (agreed, *x.shape[1:]), problem) for x in sequences]
-    return [operands.require(x, lengths[-1], agreed, problem) for x in sequences], agreed
+    return list(dict.fromkeys(lengths))
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: int = 0) -> Callable[..., Any]:

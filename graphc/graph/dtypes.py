@@ -59,6 +59,14 @@ def fits(array: Array, dtype: DType) -> bool:
     return low <= int(array.min()) and int(array.max()) <= high
 
 
+def convert_whole(value: Any, dtype: DType, what: str) -> Array:
+    """Like `convert`, but floats that are whole numbers may become integers, as in np.zeros(3) for int32."""
+    array = as_numbers(value, what)
+    if array.dtype.kind == "f" and dtype.kind != "f" and ((array == np.trunc(array)) & (abs(array) < 2.0**63)).all():
+        array = array.astype(INT64)
+    return convert(array, dtype, what)
+
+
 def convert(value: Any, dtype: DType, what: str) -> Array:
     """`value` as an array of `dtype`, refusing any conversion that does more than round."""
     array = as_numbers(value, what)

@@ -6,8 +6,8 @@ import numpy as np
 
 from graphc.errors import DTypeError, GraphcError, ShapeError
 from graphc.graph import dtypes, sizes
-from graphc.graph.dtypes import FLOAT32, FLOAT64, INT64, Array
-from graphc.graph.sizes import Shape, Size
+from graphc.graph.dtypes import FLOAT32, FLOAT64, Array
+from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.ops import operands
@@ -33,11 +33,7 @@ def size(name: str) -> Size:
 
 def _stored(value: Any, dtype: Any, what: str) -> Array:
     array = dtypes.as_numbers(value, what)
-    if dtype is None:
-        return dtypes.convert(array, dtypes.default_dtype(array), what)
-    if array.dtype.kind == "f" and dtypes.as_dtype(dtype).kind != "f" and (array == np.trunc(array)).all():
-        array = array.astype(INT64)  # such as gx.state(np.zeros(3), dtype="int32")
-    return dtypes.convert(array, dtypes.as_dtype(dtype), what)
+    return dtypes.convert_whole(array, dtypes.default_dtype(array) if dtype is None else dtypes.as_dtype(dtype), what)
 
 
 def param(array: Any, name: str | None = None, dtype: Any = None) -> Variable:
@@ -62,15 +58,9 @@ def asarray(value: Any, dtype: Any = None) -> Tensor:
     return as_tensor(value, None if dtype is None else dtypes.as_dtype(dtype))
 
 
-def _sized(x: Tensor, shape: Shape) -> Tensor:
-    for dim in shape:
-        x = operands.require(x, dim, 0, f"the shape {shape} has a negative size", equal=False)
-    return x
-
-
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     value, shape = asarray(fill_value, dtype), as_shape(shape)
-    return _sized(operands.stretch(value, shape, f"cannot fill {shape} with shape {value.shape}"), shape)
+    return operands.stretch(value, shape, f"cannot fill {shape} with shape {value.shape}")
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tensor:
@@ -100,6 +90,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     if not isinstance(step, int | float | np.number) or step == 0:
         raise GraphcError(f"arange needs a fixed step other than zero, but got {step!r}")
     if any(isinstance(value, float | np.floating) for value in (start, stop, step)):
+        if any(isinstance(end, Size | Tensor) for end in (start, stop)):
+            raise DTypeError("arange cannot mix named sizes with floats: scale gx.arange(n), or use gx.linspace")
         return asarray(np.arange(start, stop, float(step)), dtype)
     start, stop, step = as_dim(start), as_dim(stop), int(step)
     span = stop - start if step > 0 else start - stop
@@ -114,6 +106,7 @@ def linspace(start: float, stop: float, num: Any, dtype: Any = None, endpoint: b
 
 
 def _diagonal_offsets(rows: Any, columns: Any) -> Tensor:
+    rows, columns = as_shape((rows, columns))
     return arange(columns) - arange(rows)[:, None]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphc.errors import DTypeError, GraphcError
 from graphc.graph import dtypes
-from graphc.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from graphc.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from graphc.graph.primitive import Primitive
 from graphc.graph.tensor import Tensor
 from graphc.ops.operands import as_tensor, broadcast_together, floating, promote
@@ -115,7 +115,10 @@ round: Unary = _rounding(primitives.ROUND)
 def astype(x: Any, dtype: Any) -> Tensor:
     """Floats become integers by dropping the fraction; those out of range saturate, and NaN becomes 0."""
     dtype = dtypes.as_dtype(dtype)
-    return as_tensor(x, dtype) if dtype.kind == "f" else cast(as_tensor(x), dtype)
+    if dtype.kind == "f":
+        return as_tensor(x, dtype)
+    tensor = as_tensor(x)
+    return cast(as_tensor(x, FLOAT64) if tensor is not x and tensor.dtype.kind == "f" else tensor, dtype)
 
 
 def stop_gradient(x: Any) -> Tensor:

@@ -1,6 +1,6 @@
 """Matrix products and contractions."""
 
-import string
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ from graphc.graph.dtypes import INT32
 from graphc.graph.tensor import Tensor
 from graphc.ops import operands, statistics
 from graphc.ops.creation import arange
-from graphc.ops.operands import as_axes, as_tensor, conform, promote
+from graphc.ops.operands import as_axes, conform, promote
 from graphc.primitives import views
 from graphc.primitives.products import MATMUL, by_matrix
 
@@ -40,7 +40,9 @@ def _product(a: Tensor, b: Tensor, problem: str) -> Tensor:
 
 
 def vecdot(x1: Any, x2: Any, axis: int = -1) -> Tensor:
-    return statistics.sum(as_tensor(x1) * x2, axis)
+    a, b = (views.move_axis(x, operands.as_axis(axis, x.ndim), x.ndim - 1) for x in promote(x1, x2))
+    problem = f"vecdot needs vectors of one length, but got {a.shape} and {b.shape}"
+    return statistics.sum(a * conform(b, (*b.shape[:-1], a.shape[-1]), problem), -1)
 
 
 def outer(x1: Any, x2: Any) -> Tensor:
@@ -51,14 +53,20 @@ def outer(x1: Any, x2: Any) -> Tensor:
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
     a, b = promote(x1, x2)
     left, right = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
-    summed = dict(zip(as_axes(right, b.ndim), as_axes(left, a.ndim)))
+    left, right = as_axes(left, a.ndim), as_axes(right, b.ndim)
+    problem = f"tensordot cannot contract {a.shape} and {b.shape} over the axes {axes}"
+    if len(left) != len(right):
+        raise ShapeError(problem)
+    summed = dict(zip(right, left))
+    b = conform(b, tuple(a.shape[summed[i]] if i in summed else size for i, size in enumerate(b.shape)), problem)
     first = [f"a{axis}" for axis in range(a.ndim)]
     second = [f"a{summed[axis]}" if axis in summed else f"b{axis}" for axis in range(b.ndim)]
     kept = [label for label in first + second if (first + second).count(label) == 1]
-    return _contract([(a, first), (b, second)], kept, f"tensordot cannot contract {a.shape} and {b.shape}")
+    return _contract([(a, first), (b, second)], kept, problem)
 
 
 Labelled = tuple[Tensor, list[str]]
+_SPEC = re.compile(r"[a-zA-Z]*\*?[a-zA-Z]*")
 
 
 def einsum(subscripts: str, *arrays: Any) -> Tensor:
@@ -67,7 +75,7 @@ def einsum(subscripts: str, *arrays: Any) -> Tensor:
     problem = f"einsum {subscripts!r} does not fit the shapes {' and '.join(str(x.shape) for x in tensors)}"
     left, arrow, right = subscripts.replace(" ", "").replace("...", "*").partition("->")
     specs = left.split(",")
-    if len(specs) != len(tensors) or set(left + right) - set(string.ascii_letters + ",*"):
+    if len(specs) != len(tensors) or not all(_SPEC.fullmatch(spec) for spec in [*specs, right]):
         raise ShapeError(problem)
     terms = [(x, _labels(spec, x.ndim - len(spec) + 1)) for x, spec in zip(tensors, specs)]
     if not arrow:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphc.errors import ShapeError
 from graphc.graph import sizes
 from graphc.graph.tensor import Tensor
@@ -138,9 +140,12 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return views.reshape(roll(result.flatten(), shift, 0), result.shape)
     axes = as_axes(axis, result.ndim)
-    for each, amount in zip(axes, shift if isinstance(shift, tuple | list) else [shift] * len(axes)):
+    shifts = shift if isinstance(shift, tuple | list) else [shift] * len(axes)
+    if len(shifts) != len(axes):
+        raise ShapeError(f"roll needs one shift, or one for each of the axes {axes}, but got {shift}")
+    for each, amount in zip(axes, shifts):
         size = result.shape[each]
-        cut = 0 if size == 0 else -as_dim(amount) % size
+        cut = -as_dim(amount) % (sizes.clamp(size - 1) + 1)  # never modulo 0
         parts = [views.narrow(result, each, cut, size - cut), views.narrow(result, each, 0, cut)]
         result = views.concat(parts, each)
     return result
@@ -152,7 +157,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
     axis = as_axis(axis or 0, x.ndim)
     if hasattr(repeats, "__len__") and not isinstance(repeats, Tensor):
         x = require(x, x.shape[axis], len(repeats), f"{len(repeats)} counts do not fit the shape {x.shape}")
-        rows = creation.asarray([i for i, count in enumerate(repeats) for _ in range(count)], "int64")
+        rows = creation.asarray([i for i, count in enumerate(as_shape(repeats)) for _ in range(count)], "int64")
         return views.move_axis(TAKE(views.move_axis(x, axis, 0), rows), 0, axis)
     (count,), spread = as_shape(repeats), expand_dims(x, axis + 1)
     spread = views.broadcast(spread, with_size(spread.shape, axis + 1, count))
@@ -171,6 +176,7 @@ def tile(x: Any, repetitions: Any) -> Tensor:
 def pad(x: Any, pad_width: Any, constant_values: Any = 0) -> Tensor:
     """`pad_width` is one width, one (before, after) pair, or a pair for each axis."""
     result = as_tensor(x)
+    pad_width = pad_width.tolist() if isinstance(pad_width, np.ndarray) else pad_width
     widths = list(pad_width) if isinstance(pad_width, tuple | list) else [pad_width] * 2
     pairs = widths if widths and isinstance(widths[0], tuple | list) else [widths] * result.ndim
     if len(pairs) != result.ndim or any(len(pair) != 2 for pair in pairs):

@@ -28,7 +28,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     dtype = dtypes.default_dtype(array) if dtype is None else dtype
     if array.ndim == 0 and dtype.kind == "f":
         return leaves.literal(array.item(), dtype)
-    return leaves.from_array(dtypes.convert(array, dtype, "an operand").copy())
+    return leaves.from_array(dtypes.convert_whole(array, dtype, "an operand").copy())
 
 
 def _holds_symbols(value: Any) -> bool:

@@ -7,11 +7,12 @@ from typing import Any
 
 from graphc.errors import DTypeError, GraphcError, ShapeError
 from graphc.graph import sizes
+from graphc.graph.context import Source
 from graphc.graph.sizes import Dim, Size
 from graphc.graph.tensor import Tensor
 from graphc.primitives.leaves import INPUT
 from graphc.primitives.loops import LOOP, Loop
-from graphc.primitives.markers import REQUIRE
+from graphc.primitives.markers import REQUIRE, SizeCheck
 
 
 def _bare_name(dim: Dim) -> str | None:
@@ -32,9 +33,17 @@ class Signature:
         self.names = [name_of(item) for item in inputs]
         self.tensors = [item for item in inputs if isinstance(item, Tensor)]
         self.checks = [node for node in nodes if node.op is REQUIRE]
-        lengths = [Loop.of(node).length for node in nodes if node.op is LOOP]
-        shapes = {node.shape for node in nodes}
-        self.dims = {dim for shape in [*shapes, lengths] for dim in shape if isinstance(dim, Size)}
+        self.dims = {  # each named size, with the first line that has it
+            dim: node.source
+            for node in reversed(nodes)
+            for dim in ([Loop.of(node).length] if node.op is LOOP else node.shape)
+            if isinstance(dim, Size)
+        }
+        self.signs = [
+            (SizeCheck(dim, 0, False, f"the size {dim} is negative", ShapeError), source)
+            for dim, source in self.dims.items()
+            if not sizes.is_nonnegative(dim)
+        ]
         self._require_complete(nodes)
 
     def _require_complete(self, nodes: Sequence[Tensor]) -> None:
@@ -74,10 +83,14 @@ class Signature:
             if tuple(sizes.substitute(dim, bound) for dim in declared) != shape:
                 others = sorted(n for n in sizes.names(*declared) if n in bound and origins[n] != name)
                 reasons = "".join(f"; {n} is {bound[n]} in the input {origins[n]!r}" for n in others)
-                place = f" (declared at {item.source})" if isinstance(item, Tensor) else ""
-                raise ShapeError(f"the input {name!r} needs the shape {declared}, but got {shape}{reasons}{place}")
+                if isinstance(item, Size):
+                    raise ShapeError(f"the size {name!r} is given as {shape[0]}{reasons}")
+                problem = f"the input {name!r} needs the shape {declared}, but got {shape}"
+                raise ShapeError(f"{problem}{reasons} (declared at {item.source})")
         for node in self.checks:
-            _require(node, bound)
+            _require(node.attrs["check"], node.source, bound)
+        for check, source in self.signs:
+            _require(check, source, bound)
         return bound
 
     def equalities(self, known: Mapping[str, Dim]) -> dict[str, Dim]:
@@ -103,12 +116,12 @@ def _shape_of(item: Tensor | Size) -> sizes.Shape:
     return item.shape if isinstance(item, Tensor) else (item,)
 
 
-def _require(node: Tensor, bound: Mapping[str, int]) -> None:
-    left, right, equal, problem, error = node.attrs["check"]
+def _require(check: SizeCheck, source: Source, bound: Mapping[str, int]) -> None:
+    left, right, equal, problem, error = check
     excess = sizes.evaluate(left, bound) - sizes.evaluate(right, bound)
     if excess < 0 or (equal and excess):
         values = ", ".join(f"{name} = {bound[name]}" for name in sorted(sizes.names(left, right)))
-        raise error(f"{problem}, with {values} (at {node.source})")
+        raise error(f"{problem}, with {values} (at {source})")
 
 
 def size_argument(value: Any, name: str) -> int:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import pathlib
+import re
 import types
 
 import numpy as np
@@ -52,6 +54,8 @@ NUMPY = types.SimpleNamespace(
     one_hot=lambda labels, classes: np.eye(classes)[labels],
     top_k=_top_k,
 )
+
+OPS = {name for name, value in vars(gx).items() if getattr(value, "__module__", "").startswith("graphc.ops")}
 
 RNG = np.random.default_rng(0)
 FLOATS = {
@@ -216,9 +220,13 @@ def test_values_and_gradients_unoptimised(group):
 
 def test_every_public_op_has_a_case():
     text = " ".join(itertools.chain(*CASES.values()))
-    ops = {name for name, value in vars(gx).items() if getattr(value, "__module__", "").startswith("graphc.ops")}
     tested_elsewhere = {"input", "size", "param", "state", "constant", "stop_gradient", "host_call"}
-    assert {name for name in ops if f"xp.{name}(" not in text} == tested_elsewhere
+    assert {name for name in OPS if f"xp.{name}(" not in text} == tested_elsewhere
+
+
+def test_every_public_op_is_in_the_manual():
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    assert not OPS - set(re.findall(r"`(\w+)[`(]", page))
 
 
 def test_elementwise_ops_on_special_values(backend):

@@ -7,11 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import graphc as gx
-from graphc.compiler import differentiate, loop_rules, product_rules, simplify, stabilise
+from graphc.compiler import differentiate, loop_rules, product_rules, simplify, sinking, stabilise
 from graphc.compiler.rewrite import Rule
 from graphc.compiler.schedule import Region, schedule
 from graphc.control.check import in_float64
-from graphc.graph import walk
+from graphc.graph import sizes, walk
 from graphc.primitives.lookups import SCATTER
 from graphc.primitives.products import MATMUL
 
@@ -67,6 +67,7 @@ EXAMPLES = {
     "multiply_table_first": lambda: slope(table[tokens] @ w, [table, w]),
     "multiply_table_before_loop": lambda: looped(lambda h, x: table[h.argmax(1)] @ w + x),
     "hoist": lambda: looped(lambda h, x: h + x @ w),
+    "hoist_before_broadcast": lambda: looped(lambda h, x: h * gx.exp(x[0])),
     "stack_without_loop": lambda: gx.vmap(gx.exp)(xs),
     "view_after_stacking": lambda: gx.scan(lambda h, x: (h + x, h.T), x, xs)[1],
     "accumulator_is_total": lambda: gx.scan(lambda total, x: (total + x * x, None), x, xs)[0],
@@ -100,7 +101,7 @@ def test_a_cast_made_idle_is_dropped():
 
 
 def test_every_rule_has_an_example():
-    modules = (differentiate, loop_rules, product_rules, simplify, stabilise)
+    modules = (differentiate, loop_rules, product_rules, simplify, sinking, stabilise)
     members = [each for module in modules for name, each in vars(module).items() if not name.startswith("_")]
     rules = [each for each in members if isinstance(each, Rule)]
     rules += [differentiate.expansion(), simplify.expansion(()), loop_rules.hoisting()]
@@ -206,6 +207,43 @@ def test_a_while_loop_has_one_product_a_step_each_way():
     state = gx.while_loop(lambda h: h.max() < 1, lambda h: sum(gates(h, x)), gx.zeros((3, HIDDEN)), 5)
     weights = [node for node in walk.nodes([state]) if isinstance(node, gx.Variable)]
     assert _ops_in_each_loop(gx.compile([x], slope(state, weights), backend="numpy"), MATMUL) == [1, 1]
+
+
+def test_a_table_is_multiplied_for_no_more_rows_than_are_looked_up(backend):
+    picks = gx.input("picks", ("n",), "int32")
+    y = table[picks] @ w
+    inputs, outputs = [table, w, picks], [y, *slope(y, [table, w])]
+    function, plain = (
+        gx.compile(inputs, outputs, backend=backend),
+        gx.compile(inputs, outputs, None, "numpy", optimize=False),
+    )
+    (product,) = (node for node in walk.nodes(function.step.outputs[:1]) if node.op is MATMUL)
+    for indices in ([3], [2, 2, 0], [1, 1, 3, 0], [3, 1, 1, 0, 3, 3]):
+        assert sizes.evaluate(product.shape[0], {"n": len(indices)}) == min(len(indices), 4)
+        arguments = [*np.random.default_rng(0).normal(size=(2, 4, 4)), indices]
+        for found, expected in zip(function(*arguments), plain(*arguments)):
+            assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_masks_survive_the_moves_out_of_a_loop():
+    def step(h, x):
+        root, shared = gx.sqrt(h), gx.sqrt(x[0])
+        return gx.where(h > 0, root, h) + gx.where(x[0] > 0, shared, h), gx.where(h > 0, root, h @ w)
+
+    for gradient in gx.compile(INPUTS, slope(gx.scan(step, x, xs)[1], [x, xs]), backend="numpy")(*_arguments()):
+        assert np.isfinite(gradient).all()
+
+
+def test_an_inner_loop_may_serve_both_the_carry_and_a_sunk_output():
+    def step(h, _):
+        projected = h @ w
+        last, ys = gx.scan(lambda c, x: (gx.sin(c + x), c * projected), x, xs)
+        return h * last, ys
+
+    outputs = gx.scan(step, x, length=2)
+    function, plain = (gx.compile(INPUTS, outputs, backend="numpy", optimize=flag) for flag in (True, False))
+    assert function.step.rewrites["sink_output_products"]
+    assert_allclose(function(*_arguments())[1], plain(*_arguments())[1], rtol=1e-5, atol=1e-6)
 
 
 def test_vmap_leaves_no_loop():

@@ -56,6 +56,7 @@ def test_constants_are_copied_and_keep_their_digits(batch):
     batch.expect(
         [x * array, x * 0.1, gx.constant(array, dtype="float64")], [[0.1, 0.2], [0.1] * 2, [0.1, 0.2]], rtol=0, atol=0
     )
+    batch.expect([gx.astype(np.array([2.0**24 + 1]), "int32"), gx.full(1, 2.0, "int32")], [[2**24 + 1], [2]])
     array[:] = 9
     batch.run()
 
@@ -330,7 +331,11 @@ def test_random_draws(build):
 
 def test_random_distributions(backend):
     n, chances = 20_000, np.array([0.1, 0.2, 0.7])
-    draws = [gx.random.uniform(n, -1, 3), gx.random.normal(n, 1, 2), gx.random.bernoulli(0.3, n)]
+    draws = [
+        gx.random.uniform(low=-np.ones(n), high=3),
+        gx.random.normal(mean=gx.ones(n), std=2),
+        gx.random.bernoulli(0.3, n),
+    ]
     draws += [gx.random.randint(-2, 3, n), gx.random.categorical(gx.broadcast_to(np.log(chances), (n, 3)))]
     uniform, normal, coins, integers, classes = gx.compile([], draws, backend=backend)()
     assert uniform.min() >= -1 and uniform.max() < 3
@@ -381,6 +386,15 @@ def test_errors_when_declaring():
         (lambda: range(gx.size("n")), "gx.scan"),
         (lambda: a.sum(2), "axis 2"),
         (lambda: a.reshape(4, -1), r"\(2, 3\)"),
+        (lambda: gx.roll(a, (1, 2), 0), "one shift"),
+        (lambda: gx.repeat(a, [1, -1], 0), "negative"),
+        (lambda: gx.tensordot(a, a, ([0, 1], [0])), "tensordot"),
+        (lambda: gx.tensordot(a, a[:1], ([0], [0])), "tensordot"),
+        (lambda: gx.vecdot(a, a[:, :1]), "one length"),
+        (lambda: gx.einsum("i...j...", a), "einsum"),
+        (lambda: gx.arange(0, gx.size("n"), 0.5), "linspace"),
+        (lambda: gx.state([1e30], dtype="int64"), "int64"),
+        (lambda: gx.random.randint(0, 2**40).eval(), "int32"),
         (lambda: a & a, "integers or booleans"),
         (lambda: a[a], "integers"),
         (lambda: a + "text", "numbers"),
@@ -401,7 +415,14 @@ def test_errors_at_a_call_name_the_line(build):
     total, line = a + b, this_line()
     with pytest.raises(gx.ShapeError, match=line):
         build([a, b], total)([1, 2], [1, 2, 3])
-    n = gx.size("n")
+    with pytest.raises(gx.ShapeError, match="one length"):
+        build([a, b], gx.scan(lambda c, x: (c + x[0], None), 0.0, (a, b))[0])([1, 2], [1, 2, 3])
+    n = a.shape[0]
+    for negative in (gx.tile(a, n - 5), gx.scan(lambda c, _: (c + 1, None), 0, length=n - 5)[0]):
+        with pytest.raises(gx.ShapeError, match="negative, with n = 2"):
+            build([a], negative)([1, 2])
+    with pytest.raises(gx.ShapeError, match="'n' is given as 2; n is 1"):
+        build([a, n], a)([1], 2)
     with pytest.raises(gx.GraphcError, match="GiB"):
         build([n], gx.ones((n, n)) * 2)(10**7)
 

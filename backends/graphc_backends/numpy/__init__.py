@@ -1,7 +1,9 @@
 """The reference backend: it evaluates the graph with each primitive's NumPy meaning."""
 
+import itertools
+import operator
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from graphc.graph.dtypes import Array
 from graphc.graph.variable import Variable
 from graphc.runtime.backend import Run, Step
 from graphc_backends import memory
+
+_assign: Callable[..., None] = operator.setitem  # unlike np.copyto, it has no Python frame
 
 
 class Executor:
@@ -50,4 +54,5 @@ class Executor:
             target.current()
             target.version += 1
         # No Python code runs between these copies, so Ctrl-C cannot come between them.
-        deque(map(np.copyto, [target.host for target in self.step.updates], values), maxlen=0)
+        hosts = [target.host for target in self.step.updates]
+        deque(map(_assign, hosts, itertools.repeat(...), values), maxlen=0)
