@@ -11,6 +11,7 @@ import graphc as gx
 from graphc import charlm
 from graphc.charlm import metrics, page, sampling, training
 from graphc.charlm.settings import Engine, Settings
+from graphc.parallel.options import Exchange
 
 app = typer.Typer(help="Train a character language model, sample from it and look inside it.")
 
@@ -66,9 +67,17 @@ def train(
     backend: Backend = Engine.backend,
     threads: Threads = None,
     precision: Precision = Engine.precision,
+    parallel: Annotated[str | None, Option(help="sync or async, to train on all the ranks of an MPI job.")] = None,
+    compress: Annotated[str | None, Option(help="With --parallel: send gradients as bfloat16 or top-k.")] = None,
+    density: Annotated[float, Option(help="With top-k: the share of the entries to send.")] = Exchange.density,
+    exchange_every: Annotated[int, Option(min=1, help="With --parallel: steps between exchanges.")] = Exchange.every,
+    staleness: Annotated[int | None, Option(help="With async: the most updates that a gradient may lag.")] = None,
 ) -> None:
     """Train a model on text files."""
     engine = Engine(backend, threads, precision)
+    exchange = Exchange(parallel or "sync", compress, density, exchange_every, staleness)
+    if parallel is None and exchange != Exchange():
+        raise gx.GraphcError("--compress, --density and --exchange-every need --parallel")
     model = charlm.train(
         files or [],
         out,
@@ -80,9 +89,11 @@ def train(
         init_from=init_from,
         checkpoint_every=checkpoint_every,
         engine=engine,
+        parallel=None if parallel is None else exchange,
         **_typed_settings(context),
     )
-    print(f"\n{charlm.sample(model, seed=model.settings.seed, engine=engine)}")
+    if parallel is None or gx.parallel.rank() == 0:
+        print(f"\n{charlm.sample(model, seed=model.settings.seed, engine=engine)}")
 
 
 def _typed_settings(context: typer.Context) -> dict[str, Any]:

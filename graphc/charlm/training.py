@@ -4,19 +4,22 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import graphc as gx
 from graphc.charlm import interruption, run, start
 from graphc.charlm.corpus import Corpus
 from graphc.charlm.display import Display
 from graphc.charlm.evaluation import Scorer
 from graphc.charlm.model import Model
+from graphc.charlm.ranks import RankStep
 from graphc.charlm.recorder import Recorder
 from graphc.charlm.settings import DEFAULT_ENGINE, Engine, require_at_least
 from graphc.charlm.step import TrainingStep
 from graphc.errors import GraphcError
+from graphc.parallel.options import Exchange
 
 DEFAULT_EPOCHS = 5
 CHECKPOINT_EVERY = 500
@@ -34,6 +37,7 @@ def train(
     init_from: str | Path | None = None,
     checkpoint_every: int = CHECKPOINT_EVERY,
     engine: Engine = DEFAULT_ENGINE,
+    parallel: Exchange | None = None,
     quiet: bool = False,
     **settings: Any,
 ) -> Model:
@@ -41,7 +45,11 @@ def train(
 
     `settings` are fields of `Settings`. Training stops at `epochs` or `steps`, whichever comes first, counted
     from the start of the run. Ctrl-C saves, and then raises KeyboardInterrupt.
+    With `parallel`, every rank of an MPI job makes this call, and rank 0 alone prints and writes.
     """
+    leads = parallel is None or gx.parallel.rank() == 0
+    if parallel is not None and engine.threads is None:
+        engine = replace(engine, threads=gx.parallel.threads())
     require_at_least(1, epochs=epochs, steps=steps, checkpoint_every=checkpoint_every)
     directory, paths, limits = Path(out), [Path(file) for file in files], {"epochs": epochs, "steps": steps}
     _require_free(directory, resume, overwrite)
@@ -54,14 +62,21 @@ def train(
     else:
         begun = start.afresh(paths, encoding, settings)
     model, corpus = begun.model, begun.corpus
-    with closing(Display(quiet)) as display:
+    total = _total_steps(corpus, **limits)
+    with closing(Display(quiet or not leads)) as display:
         _introduce(display, model, corpus)
-        step = TrainingStep(model, corpus, engine)
+        if parallel is None:
+            step = TrainingStep(model, corpus, engine)
+        else:
+            step = RankStep(model, corpus, engine, parallel, {"steps": total, "checkpoint_every": checkpoint_every})
+        if not leads:
+            _Loop(corpus, step, None, None, display, checkpoint_every).run(0, total)
+            return model
         scorer = Scorer(model, corpus.validation, engine) if len(corpus.validation) else None
         with closing(Recorder(directory, model, step.state, {"source": begun.source, "limits": limits})) as recorder:
             _require_free(directory, resume, overwrite)  # again, now under the lock: compiling takes a while
             loop = _Loop(corpus, step, scorer, recorder, display, checkpoint_every)
-            loop.run(recorder.resume() if resume else recorder.begin(), _total_steps(corpus, **limits))
+            loop.run(recorder.resume() if resume else recorder.begin(), total)
         if recorder.best_loss < math.inf:
             display.say(f"best validation loss {recorder.best_loss:.4f}, kept in {directory / run.BEST}")
     return model
@@ -99,22 +114,26 @@ class _Loop:
     corpus: Corpus
     step: TrainingStep
     scorer: Scorer | None
-    recorder: Recorder
+    recorder: Recorder | None
     display: Display
     checkpoint_every: int
 
     def run(self, done: int, total: int) -> None:
+        done = self.step.begin(done)
         if done >= total:
             self.display.say(f"the run is already at step {done}: a larger --epochs or --steps continues it")
         self.display.begin(done, total, self.corpus.steps_per_epoch)
-        with interruption.deferred() as signals:
-            for number in range(done + 1, total + 1):
+        with interruption.deferred() as signals, closing(self.step.turns(done, total)) as turns:
+            for number in (before + 1 for before in turns):
                 row = self._timed_step(number)
                 milestone = number == total or number % self.corpus.steps_per_epoch == 0
+                stopping = self.step.should_stop(number, bool(signals))
+                if checkpoint := stopping or milestone or number % self.checkpoint_every == 0:
+                    row |= self.step.settle()
                 if milestone and self.scorer is not None:
                     row["val_loss"] = self.scorer()
-                stopping = bool(signals)
-                self.recorder.add(row, checkpoint=stopping or milestone or number % self.checkpoint_every == 0)
+                if self.recorder is not None:
+                    self.recorder.add(row, checkpoint)
                 self.display.add(row)
                 if stopping:
                     self.display.say(f"interrupted and saved at step {number}: --resume continues the run")
