@@ -23,7 +23,7 @@ from graphc.primitives.loops import (
     new_index,
     scope_of,
 )
-from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT
+from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT, VJP
 
 
 def expansion() -> Rule:
@@ -39,6 +39,33 @@ def expansion() -> Rule:
         return expanded[request][position]
 
     return Rule("differentiate", (GRADIENT,), differentiate)
+
+
+def merge_gradient_requests(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """`[grad(loss, p) for p in params]` becomes one request, or each would get a backward loop of its own."""
+    groups: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+    for node in walk.nodes(outputs):
+        if node.op is GRADIENT and _target(node).op.kind == "leaf" and not _target(node).free:
+            groups[tuple(map(id, _question(node)))].append(node)
+    merged: dict[Tensor, Tensor] = {}
+    for group in groups.values():
+        if len({node.inputs[0] for node in group}) > 1:
+            with deriving(group[0].source):
+                question = _question(group[0])
+                request = VJP(*question, *map(_target, group), count=len(question) // 2)
+                merged |= {node: GRADIENT(request, position=i) for i, node in enumerate(group)}
+    return merged
+
+
+def _question(gradient: Tensor) -> Sequence[Tensor]:
+    """The outputs and cotangents of a gradient's request."""
+    (request,) = gradient.inputs
+    return request.inputs[: 2 * request.attrs["count"]]
+
+
+def _target(gradient: Tensor) -> Tensor:
+    position: int = gradient.attrs["position"]
+    return gradient.inputs[0].inputs[len(_question(gradient)) + position]
 
 
 def _vjp(outputs: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor]) -> list[Tensor]:

@@ -33,7 +33,7 @@ def run_passes(
         return rewrite(graph, (*simplify.REQUIRED, expand), fired)
     if not _differentiates_inside_loop(graph):
         graph = _optimise_loops(graph, product_rules.multiply_table_first, fired)
-    graph = rewrite(graph, (*_SIMPLIFY, differentiate.expansion()), fired)
+    graph = rewrite(graph, (*_SIMPLIFY, differentiate.expansion()), fired, differentiate.merge_gradient_requests)
     graph = _optimise_loops(graph, product_rules.multiply_table_before_loop, fired, late=True)
     return rewrite(graph, (*_moves(), loop_rules.hoist_before_broadcast, expand), fired)
 

@@ -9,6 +9,7 @@ import graphc as gx
 from graphc.errors import DTypeError, GraphcError
 from graphc.graph import walk
 from graphc.graph.context import deriving
+from graphc.graph.dtypes import FLOAT64
 from graphc.graph.primitive import require_in_scope
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
@@ -68,7 +69,7 @@ def _attached(nodes: Sequence[Tensor]) -> dict[Variable, Tensor]:
         with deriving(node.source):
             while value.free:
                 loop = loops[level(value)]
-                steps = operands.as_tensor(Loop.of(loop).length)
+                steps = operands.as_tensor(Loop.of(loop).length, FLOAT64)
                 value = gx.where(steps > 0, (TOTAL(loop, value) / steps).astype(value.dtype), variable)
         updates[variable] = _after(updates[variable], variable, value) if variable in updates else value
     return updates

@@ -130,7 +130,7 @@ def check(program, backend):
                 run = plain(*arguments)
             yield run
 
-    # A lookup ignores unread rows, and a mask may travel further, so NaN and inf may rightly go away.
+    # A one-hot product becomes a lookup, and a mask may travel further, so NaN and inf may rightly go away.
     special = program.seed % 2 and "one_hot" not in program.text
     lenient = re.search("one_hot|grad|vjp|jvp", program.text) is not None
     compared = 0

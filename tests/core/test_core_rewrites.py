@@ -51,6 +51,7 @@ EXAMPLES = {
     "drop_marker": lambda: gx.stop_gradient(x),
     "expand_composite": lambda: gx.softmax(x),
     "differentiate": lambda: slope(x, x),
+    "merge_gradient_requests": lambda: slope(x @ w, x) @ slope(x @ w, w),
     "log_of_sigmoid": lambda: gx.log(gx.sigmoid(x)),
     "log_of_softmax": lambda: gx.log(gx.softmax(x, 0)),
     "log_of_one_plus": lambda: gx.log(x * x + 1),
@@ -244,6 +245,12 @@ def test_an_inner_loop_may_serve_both_the_carry_and_a_sunk_output():
     function, plain = (gx.compile(INPUTS, outputs, backend="numpy", optimize=flag) for flag in (True, False))
     assert function.step.rewrites["sink_output_products"]
     assert_allclose(function(*_arguments())[1], plain(*_arguments())[1], rtol=1e-5, atol=1e-6)
+
+
+def test_gradients_asked_for_one_by_one_share_a_backward_loop():
+    loss = looped(lambda h, x: h @ w + x).sum()
+    function = gx.compile(INPUTS, [gx.grad(loss, each) for each in (x, xs, w)], backend="numpy")
+    assert _ops_in_each_loop(function, MATMUL) == [1, 1]
 
 
 def test_vmap_leaves_no_loop():
