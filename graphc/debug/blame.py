@@ -14,6 +14,7 @@ from graphc.compiler import evaluate
 from graphc.compiler.schedule import Region, Schedule
 from graphc.debug.origin import Origin
 from graphc.debug.places import Place
+from graphc.graph import sizes
 from graphc.graph.dtypes import INT64, Array
 from graphc.graph.tensor import Tensor
 from graphc.primitives.elementwise import WHERE
@@ -80,11 +81,14 @@ class Blaming(evaluate.Evaluation):
     def _inherited(self, node: Tensor, inputs: Sequence[Tensor], test: np.ufunc) -> Any:
         """For each element, the lowest blame among those that it was computed from and that pass `test`."""
 
-        def blame_of(x: Tensor) -> Array:
-            blame = self.blame.get(x)
-            return np.where(test(self.values[x]), NOBODY if blame is None else blame, NOBODY)
-
-        parts = [blame_of(x) if x.dtype.kind == "f" else self.values[x] for x in inputs]
+        blames = {}
+        for x in inputs:
+            if (blame := self.blame.get(x)) is not None and (hits := test(self.values[x])).any():
+                blames[x] = blame if hits.all() else np.where(hits, blame, NOBODY)
+        if not blames:
+            return NOBODY
+        nobody = (np.broadcast_to(NOBODY, self.values[x].shape) for x in inputs)
+        parts = [blames.get(x, none) if x.dtype.kind == "f" else self.values[x] for x, none in zip(inputs, nobody)]
         floats = [part for part, x in zip(parts, inputs) if x.dtype.kind == "f"]
         if node.op.kind == "view" or node.op in (WHERE, TAKE, AT):
             twin = Tensor(node.op, (), node.attrs, node.shape, INT64, node.free, node.source)
@@ -121,6 +125,15 @@ class Blaming(evaluate.Evaluation):
         self.events.setdefault(number, event)
         return number
 
+    def _steps(self) -> tuple[int, ...]:
+        """As the user counts them. A checkpoint is a loop too: of one step, or over chunks of the loop inside."""
+        steps, chunk = [], 0
+        for each in self._loops:
+            step = chunk * sizes.evaluate(each.loop.length, self.bound) + each.step
+            chunk = step if each.loop.recomputes else 0
+            steps += [] if each.loop.recomputes else [step]
+        return tuple(steps)
+
     def _origin(self, node: Tensor, index: tuple[int, ...], count: int) -> Origin:
         place, value, given = node.source, self.values[node], node.op.kind == "leaf"
         declared = place.node if isinstance(place, Place) and not given else node
@@ -130,7 +143,7 @@ class Blaming(evaluate.Evaluation):
             name=node.name,
             source=place,
             backward=isinstance(place, Place) and place.backward,
-            steps=tuple(loop.step for loop in self._loops),
+            steps=self._steps(),
             value=float(value[index]),
             index=index,
             count=count,

@@ -15,6 +15,7 @@ from graphc.graph import variable, walk
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives.elementwise import CHECK
+from graphc.primitives.markers import VJP
 from graphc.primitives.views import literal_value
 from graphc.runtime.function import Function
 
@@ -28,19 +29,26 @@ def find_nan(function: Function, /, *arguments: Any, **by_name: Any) -> Origin |
     if not isinstance(function, Function):
         raise GraphcError(f"find_nan needs a compiled function and its arguments, but got {function!r:.60}")
     values, bound, prepared = function.declared_for(*arguments, **by_name)
-    results = expand_with_places(prepared)
+    forward = _differentiated(prepared)
+    graph = expand_with_places([*forward, *prepared])
     with variable.lock, np.errstate(all="ignore"):
-        values |= {node: node.current() for node in walk.nodes(results) if isinstance(node, Variable)}
+        values |= {node: node.current() for node in walk.nodes(graph) if isinstance(node, Variable)}
         evaluation = Blaming(values, bound)
         try:
-            evaluation.run(schedule(results))
+            evaluation.run(schedule(graph))
         except GraphcError:  # some checks fail because of a NaN, as in drawing from logits
             node = evaluation.node
             tested = _tested(node.inputs[1]) if node is not None and node.op is CHECK else []
             if (found := _first(evaluation, [(x, "a check, which fails") for x in tested])) is None:
                 raise
             return found
-        return _first(evaluation, _watched(function, results))
+        return _first(evaluation, _watched(function, graph[len(forward) :]))
+
+
+def _differentiated(graph: Sequence[Tensor]) -> list[Tensor]:
+    """What gradients are taken of. It runs first, needed or not, so that a forward fault is met going forward."""
+    requests = [node for node in walk.nodes(graph) if node.op is VJP and not node.free]
+    return [y for request in requests for y in request.inputs[: request.attrs["count"]]]
 
 
 def _watched(function: Function, results: Sequence[Tensor]) -> list[tuple[Tensor, str]]:

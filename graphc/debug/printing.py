@@ -23,11 +23,11 @@ def print(x: Any, text: str = "", *values: Any) -> Any:
         raise GraphcError("gx.debug.print takes a tensor and then text, and its result must be used: h = print(h, 'h')")
     x = tree.map_leaves(as_tensor, x)
     shown = tree.map_leaves(as_tensor, values) if values else (x,)
-    steps = [argument for argument in context.current.open_scopes if "length" in argument.attrs]
+    steps = context.current.steps
     printer = _Printer(text, bool(values), shown, len(steps), context.user_line())
     # Reading the steps keeps the call inside its loops, and selecting by its result keeps it alive.
     printed = HOST_CALL(*steps, *tree.leaves(shown), function=printer, shape=(), dtype=BOOL)
-    return tree.map_leaves(lambda leaf: where(printed, leaf, False), x)
+    return tree.map_leaves(lambda leaf: where(printed, leaf, printed), x)
 
 
 @dataclass(eq=False, repr=False)

@@ -11,7 +11,8 @@ import graphviz
 from graphc.errors import GraphcError
 from graphc.storage import PathLike, write_atomically
 
-MAX_BOXES = 1500  # beyond this the layout takes minutes, and nobody can read it
+MAX_BOXES = 1500  # nobody can read more
+_MANY_BOXES = 200  # beyond this, a polished layout with curved arrows takes too long
 
 _FONT = "Helvetica,Arial,sans-serif"
 _GREY = "#57606a"
@@ -105,6 +106,8 @@ class Canvas:
         self._graphs[-1].subgraph(inner)
 
     def finished(self) -> Drawing:
+        if len(self._names) > _MANY_BOXES:
+            self._graphs[0].attr(nslimit="2", mclimit="0.3", splines="line", outputorder="edgesfirst")
         for (start, end, back), label in self._arrows.items():
             names, text = [self._names[start], self._names[end]], _label(label, ()) if label else None
             if back:  # laid out as if it led forwards, so that a step reads from top to bottom

@@ -54,7 +54,7 @@ class Builder:
         """A broadcast is written only when it is asked for, since elementwise ops do without."""
         if node not in self.values:
             assert node.op is BROADCAST, node
-            self.values[node] = self.emit("Expand", self.value(node.inputs[0]), self.shape(node.shape))
+            self.values[node] = self.expand(self.value(node.inputs[0]), node.shape)
         return self.values[node]
 
     def initializer(self, array: Array, wanted: str) -> str:
@@ -74,7 +74,10 @@ class Builder:
         return self.emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(dtype))
 
     def reshape(self, name: str, shape: Shape) -> str:
-        return self.emit("Reshape", name, self.shape(shape), allowzero=1)
+        return self.emit("Reshape", name, self.shape([*map(sizes.clamp, shape)]), allowzero=1)
+
+    def expand(self, name: str, shape: Shape) -> str:
+        return self.emit("Expand", name, self.shape([*map(sizes.clamp, shape)]))
 
     def shape(self, dims: Sequence[Dim]) -> str:
         """The sizes as an int64 vector."""

@@ -9,12 +9,12 @@ import numpy as np
 import graphc as gx
 from graphc.compiler import simplify
 from graphc.compiler.rewrite import rewrite
-from graphc.graph import walk
+from graphc.graph import sizes, walk
 from graphc.graph.dtypes import BOOL, INT32, INT64
 from graphc.graph.primitive import Primitive, like_first
 from graphc.graph.tensor import Tensor
 from graphc.primitives import elementwise as ew
-from graphc.primitives import reductions
+from graphc.primitives import reductions, views
 from graphc.primitives.leaves import from_array
 from graphc.primitives.lookups import TAKE
 
@@ -105,6 +105,11 @@ def _where(node: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return (condition & a) | (_not(condition) & b) if node.dtype == BOOL else ew.WHERE(condition, a, b)
 
 
+def _take(node: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+    """An index whose row goes unused may be 0 even if the table turns out to be empty."""
+    return TAKE(views.pad(table, 0, 0, table.shape[0] + sizes.clamp(1 - table.shape[0])), indices)
+
+
 def _anywhere(found: Tensor, axes: tuple[int, ...]) -> Tensor:
     return reductions.MAX(ew.cast(found, INT32), axes=axes) > 0
 
@@ -135,6 +140,7 @@ _SPELLINGS: dict[Primitive, Callable[..., Tensor]] = {
     ew.NOT_EQUAL: lambda node, a, b: _not(a == b),
     ew.CAST: _cast,
     ew.WHERE: _where,
+    TAKE: _take,
     reductions.MAX: _extreme,
     reductions.MIN: _extreme,
     reductions.SOFTMAX: _softmax,

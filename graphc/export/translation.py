@@ -9,6 +9,7 @@ from graphc.compiler.schedule import Region, Schedule
 from graphc.errors import GraphcError
 from graphc.export.builder import Builder, value_info
 from graphc.export.spelling import NATIVE
+from graphc.graph import sizes
 from graphc.graph.dtypes import BOOL, FLOAT64, INT64
 from graphc.graph.primitive import Primitive
 from graphc.graph.sizes import Dim
@@ -93,8 +94,16 @@ def _slice(b: Builder, node: Tensor) -> str:
     """A backward slice is a forward one flipped, since ONNX would read an end of -1 as the last element."""
     axis, start, step, size = (node.attrs[key] for key in ("axis", "start", "step", "size"))
     first = start if step > 0 else start + (size - 1) * step
-    forward = _sliced(b, b.value(node.inputs[0]), axis, first, first + size * abs(step), abs(step))
+    forward = _sliced(b, b.value(node.inputs[0]), axis, first, first + sizes.clamp(size) * abs(step), abs(step))
     return forward if step > 0 else _flipped(b, forward, axis)
+
+
+def _concat(b: Builder, node: Tensor) -> str:
+    """The gradient of an empty slice is all padding, and a part's size may then be negative. That counts as 0."""
+    axis = node.attrs["axis"]
+    whole = b.emit("Concat", *_operands(b, node), axis=axis)
+    exact = all(sizes.is_nonnegative(part.shape[axis]) for part in node.inputs)
+    return whole if exact else _sliced(b, whole, axis, 0, sizes.clamp(node.shape[axis]), 1)
 
 
 def _reduction(op: str) -> Callable[[Builder, Tensor], str]:
@@ -103,7 +112,7 @@ def _reduction(op: str) -> Callable[[Builder, Tensor], str]:
 
 def _scatter(b: Builder, node: Tensor) -> str:
     (values, indices), combine = node.inputs, node.attrs["combine"]
-    table = b.emit("Expand", b.constant(reductions.identity(combine, node.dtype), node.dtype), b.shape(node.shape))
+    table = b.expand(b.constant(reductions.identity(combine, node.dtype), node.dtype), node.shape)
     places = b.reshape(b.value(indices), (indices.size, 1))
     rows = b.reshape(b.value(values), (indices.size, *node.shape[1:]))
     return b.emit("ScatterND", table, places, rows, reduction=combine[:3])
@@ -120,7 +129,7 @@ _SPECIAL: dict[Primitive, Callable[[Builder, Tensor], str]] = {
     views.RESIZE: lambda b, node: b.value(node.inputs[0]),
     views.RESHAPE: lambda b, node: b.reshape(b.value(node.inputs[0]), node.shape),
     views.TRANSPOSE: lambda b, node: b.emit("Transpose", b.value(node.inputs[0]), perm=node.attrs["axes"]),
-    views.CONCAT: lambda b, node: b.emit("Concat", *_operands(b, node), axis=node.attrs["axis"]),
+    views.CONCAT: _concat,
     views.SLICE: _slice,
     reductions.SUM: _reduction("ReduceSum"),
     reductions.MAX: _reduction("ReduceMax"),
@@ -133,7 +142,7 @@ def _loop(b: Builder, region: Region) -> None:
     """An ONNX Loop carries the carries and the totals, and then gives the stacked values."""
     loop = region.loop
     totals, stacks = ([result for result in region.results if result.op is op] for op in (TOTAL, STACK))
-    zeros = [b.emit("Expand", b.constant(0, total.dtype), b.shape(total.shape)) for total in totals]
+    zeros = [b.expand(b.constant(0, total.dtype), total.shape) for total in totals]
     inputs = [b.scalar(loop.length), "", *map(b.value, loop.initials), *zeros]
     names = {node: b.name("Loop") for node in [*loop.carries, *totals, *stacks]}
     body = _body(Builder(b), region, totals, stacks)
