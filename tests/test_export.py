@@ -97,6 +97,7 @@ def test_views_lookups_and_arithmetic_on_sizes(export):
     x, i = gx.input("x", ("n", 4)), gx.input("i", ("k",), "int32")
     views = x[1:], x[:-3], x[::-1], x[-2::-2, ::3], x[:3], gx.roll(x, 2, 0), gx.tile(x.T, (2, 1)), gx.pad(x, 1)
     changed = x[i], x.at[i].add(1.0), x.at[i].set(x[i[::-1]]), gx.one_hot(i % 4, 4), gx.cumulative_sum(x, 0)
+    changed += (gx.grad(gx.sin(changed[2]).sum(), x),)
     exported = export([x, i], (views, changed, gx.top_k(x, 2), x.argmin(1), gx.eye(x.shape[0] // 2), x, 1.5))
     for n, indices in [(7, [0, -1, 3, 3]), (2, [1]), (1, []), (0, [])]:
         exported.agrees(rng.normal(size=(n, 4)), indices)

@@ -11,12 +11,13 @@ from graphc.compiler import simplify
 from graphc.compiler.rewrite import rewrite
 from graphc.graph import sizes, walk
 from graphc.graph.dtypes import BOOL, INT32, INT64
-from graphc.graph.primitive import Primitive, like_first
+from graphc.graph.primitive import Primitive, like_first, rebuild
+from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
 from graphc.primitives import elementwise as ew
 from graphc.primitives import reductions, views
 from graphc.primitives.leaves import from_array
-from graphc.primitives.lookups import TAKE
+from graphc.primitives.lookups import SCATTER, TAKE
 
 # native(*inputs, op=..., attributes=...) is an ONNX op on values of one shape and type.
 NATIVE = Primitive("native", "elementwise", like_first)
@@ -105,9 +106,17 @@ def _where(node: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return (condition & a) | (_not(condition) & b) if node.dtype == BOOL else ew.WHERE(condition, a, b)
 
 
+def _at_least_one(rows: Dim) -> Dim:
+    """An index whose row goes unused may be 0 even if its table turns out to be empty."""
+    return rows + sizes.clamp(1 - rows)
+
+
 def _take(node: Tensor, table: Tensor, indices: Tensor) -> Tensor:
-    """An index whose row goes unused may be 0 even if the table turns out to be empty."""
-    return TAKE(views.pad(table, 0, 0, table.shape[0] + sizes.clamp(1 - table.shape[0])), indices)
+    return TAKE(views.pad(table, 0, 0, _at_least_one(table.shape[0])), indices)
+
+
+def _scatter(node: Tensor, values: Tensor, indices: Tensor) -> Tensor:
+    return views.narrow(rebuild(node, values, indices, rows=_at_least_one(node.shape[0])), 0, 0, node.shape[0])
 
 
 def _anywhere(found: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -141,6 +150,7 @@ _SPELLINGS: dict[Primitive, Callable[..., Tensor]] = {
     ew.CAST: _cast,
     ew.WHERE: _where,
     TAKE: _take,
+    SCATTER: _scatter,
     reductions.MAX: _extreme,
     reductions.MIN: _extreme,
     reductions.SOFTMAX: _softmax,
