@@ -54,6 +54,13 @@ def test_a_function_is_drawn_as_its_kernels(rnn):
     assert "updates W" in drawing.dot
 
 
+def test_a_wide_commit_is_one_box():
+    x = gx.input("x", ())
+    states = [gx.state(np.zeros(n)) for n in range(2, 22)]
+    drawing = gx.draw(gx.compile([x], None, {each: each + x for each in states}, backend="numpy"))
+    assert parsed(drawing) == (["x", "commit"], {("x", "commit", False)})
+
+
 @needs_dot
 def test_the_svg_is_saved_and_shown_inline(rnn, tmp_path):
     drawing = gx.draw(gx.grad(rnn[1].sum(), rnn[1]), tmp_path / "graph.svg")

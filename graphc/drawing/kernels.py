@@ -10,6 +10,8 @@ from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Kernel, Loop, Product, accesses, kernels, sweeps
 from graphc.runtime.function import Function
 
+_WIDEST_COMMIT = 8  # its kernels stand side by side, so more than these become one box
+
 
 def picture(function: Function) -> Drawing:
     return _Painter(function).canvas.finished()
@@ -55,8 +57,21 @@ class _Painter:
                 canvas.arrow(writer, i)
         for buffer in self.names:
             self.writers.pop(buffer, None)
-        with canvas.frame("commit"):
-            self.items(program.commit)
+        self.commit(program.commit)
+
+    def commit(self, items: Sequence[Kernel]) -> None:
+        if len(items) <= _WIDEST_COMMIT:
+            with self.canvas.frame("commit"):
+                self.items(items)
+            return
+        self.canvas.box("commit", "variable", "commit", f"{len(items)} kernels update the variables")
+        for kernel in items:
+            self.connect(kernel, "commit")
+
+    def connect(self, kernel: Kernel, box: Hashable) -> None:
+        for root in _roots(kernel, writes=False):
+            for writer in self.writers[root]:
+                self.canvas.arrow(writer, box)
 
     def items(self, items: Sequence[Item]) -> None:
         for item in items:
@@ -72,9 +87,7 @@ class _Painter:
         kind = "product" if isinstance(kernel, Product) else "special" if isinstance(kernel, HostCall) else "plain"
         lines = [line for note in notes for line in textwrap.wrap(note, 48, break_on_hyphens=False)]
         self.canvas.box(kernel, "variable" if updated else kind, text.title(kernel), *lines)
-        for root in _roots(kernel, writes=False):
-            for writer in self.writers[root]:
-                self.canvas.arrow(writer, kernel)
+        self.connect(kernel, kernel)
         for root in written.keys() - self.names.keys():
             self.writers[root].append(kernel)
 
