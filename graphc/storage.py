@@ -1,8 +1,10 @@
 """Saving and loading variables, as safetensors files."""
 
+import glob
 import json
 import os
 import shutil
+import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,11 +16,12 @@ import safetensors.numpy
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import dtypes
 from graphc.graph.dtypes import Array
-from graphc.graph.variable import Variable, lock
+from graphc.graph.variable import Variable, assign_together, lock
 
 FORMAT = "1"
 _FORMAT_KEY = "graphc.format"
 _JSON_KEY = "graphc.json"  # safetensors holds only strings, so all other metadata goes here
+_ABANDONED_SECONDS = 3600
 
 PathLike = str | os.PathLike[str]
 
@@ -42,9 +45,7 @@ def load(path: PathLike, variables: Mapping[str, Variable], strict: bool = True)
         metadata = _decoded(file.metadata() or {}, path)
         names = _shared_names(variables, file.keys(), strict, path)
         arrays = {name: _fitted(file.get_tensor(name), variables[name], f"{name!r} in {path}") for name in names}
-    with lock:
-        for name, array in arrays.items():
-            variables[name].value = array
+    assign_together({variables[name]: array for name, array in arrays.items()})
     return metadata
 
 
@@ -66,6 +67,15 @@ def write_atomically(path: PathLike, data: bytes) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+    _remove_abandoned(target)
+
+
+def _remove_abandoned(target: Path) -> None:
+    """What killed saves of `target` left. A recent file may belong to a save that is still going on."""
+    with suppress(OSError):
+        for partial in target.parent.glob(f".{glob.escape(target.name[:40])}.{'[0-9a-f]' * 8}.partial"):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                partial.unlink()
 
 
 def _require_variables(variables: Any) -> None:

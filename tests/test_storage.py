@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -120,3 +121,13 @@ def test_saving_keeps_links_and_permissions(path):
     (link := path.with_name("latest")).symlink_to(path)
     gx.save(link, {"a": gx.param(1.0)})
     assert link.is_symlink() and path.stat().st_size and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_save_clears_away_what_old_killed_saves_left(tmp_path):
+    old, recent, other = (tmp_path / f".{name}.partial" for name in ("w[1].0123abcd", "w[1].89abcdef", "w1.0123abcd"))
+    for leftover in (old, recent, other):
+        leftover.touch()
+    for leftover in (old, other):
+        os.utime(leftover, (0, 0))
+    gx.save(tmp_path / "w[1]", {"w": gx.param(1.0)})
+    assert set(tmp_path.iterdir()) == {tmp_path / "w[1]", recent, other}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -78,3 +79,13 @@ class Variable(Tensor):
             self.fetch = None
             self.version += 1
             self.host[...] = array
+
+
+def assign_together(values: Mapping[Variable, Array]) -> None:
+    """Set variables to arrays that fit them. No Python runs between the copies, so Ctrl-C cannot split them."""
+    with lock:
+        for each in values:
+            each.current()
+            each.version += 1
+        copy: Callable[..., None] = np.ndarray.__setitem__
+        deque(map(copy, [each.host for each in values], itertools.repeat(...), values.values()), maxlen=0)

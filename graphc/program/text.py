@@ -31,6 +31,8 @@ _WORTH_TELLING = {
     "split_concatenated_operand": "a product with a concatenation was split",
     "merge_sibling_products": "products that share an operand were merged",
     "hoist": "a product or lookup left its loop, to be done before it for all steps",
+    "hoist_before_broadcast": "a value that all rows share left its loop, to be computed before it",
+    "sink_output_products": "a product that only outputs need left its loop, to be done after it",
     "total_of_products": "a weight's gradient left its loop, as one product over all steps",
     "total_of_scatters": "a table's gradient left its loop, as one scatter over all steps",
     "accumulator_is_total": "a carry that only adds up became a sum over the steps",

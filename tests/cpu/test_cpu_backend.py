@@ -193,3 +193,9 @@ def test_attention_over_a_time_major_memory_keeps_rows_independent():
     assert [loop.batch for loop in loops_of(function)] == [gx.size("batch")] * 2
     arrays = [np.random.default_rng(0).normal(size=(length, 64, 8)) for length in (30, 9)]
     np.testing.assert_allclose(function(*arrays), reference(*arrays), atol=1e-5)
+
+
+def test_one_thread_does_a_weights_gradient_in_one_piece():
+    """Each piece would copy the whole right operand again."""
+    x, g = gx.input("x", (5000, 128)), gx.input("g", (5000, 3000))
+    assert PlanWriter(gx.compile([x, g], x.T @ g, threads=1).executor.code, {}, 1, {}).write()[0][0] == at.CALL

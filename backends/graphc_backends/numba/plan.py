@@ -117,8 +117,8 @@ class PlanWriter:
         with self.out.shared(units, grain, tasks, self.threads):
             self.out.call(owner, function, words, 1 if tasks > 1 else units)
 
-    def routine(self, kernel: Kernel, threads: int = 1) -> tuple[int, Sequence[Word], int]:
-        """A function, its words and its units of work. A product is cut into blocks if `threads` share it."""
+    def routine(self, kernel: Kernel, threads: int | None = None) -> tuple[int, Sequence[Word], int]:
+        """A function, its words and its units of work. A product's units are rows, or else blocks for `threads`."""
         if isinstance(kernel, Product):
             return self.product(kernel, threads)
         if isinstance(kernel, HostCall):
@@ -140,7 +140,7 @@ class PlanWriter:
         tasks = min(panels, costs.useful_threads(depth * columns // 4, self.threads))
         self.spread(pack, self.code.products(dtype).address("pack"), words, panels, 1, tasks)
 
-    def product(self, product: Product, threads: int) -> tuple[int, Sequence[Word], int]:
+    def product(self, product: Product, threads: int | None) -> tuple[int, Sequence[Word], int]:
         a, b, dtype = product.a, product.b, product.out.buffer.dtype
         *batch, rows, columns = map(self.value, product.out.shape)
         elements, pack = math.prod(batch), self.code.phases.pack_of.get(product)
@@ -149,8 +149,8 @@ class PlanWriter:
         panel = self.code.tiling(dtype).panel_for(columns)
         if not rows * columns * elements:
             units = 0
-        elif batch or threads > 1:
-            blocks = math.ceil(threads / elements)
+        elif batch or threads:
+            blocks = math.ceil((threads or 1) / elements)
             height, width = costs.product_blocks(rows, columns, panel, blocks) if blocks > 1 else (rows, columns)
             units = elements * math.ceil(rows / height) * math.ceil(columns / width)
         addresses = Address.of(a), Address(packed.packed) if packed else Address.of(b), Address.of(product.out)

@@ -11,11 +11,9 @@ from graphc.compiler.evaluate import Evaluation
 from graphc.compiler.schedule import schedule
 from graphc.graph import sizes, walk
 from graphc.graph.dtypes import Array
-from graphc.graph.variable import Variable
+from graphc.graph.variable import Variable, assign_together
 from graphc.runtime.backend import Run, Step
 from graphc_backends import memory
-
-_assign: Callable[..., None] = operator.setitem  # unlike np.copyto, it has no Python frame
 
 
 class Executor:
@@ -38,7 +36,7 @@ class Executor:
                 results = self._compute(arrays, bound)
             except MemoryError:
                 raise memory.too_large(size, "that much is not free") from None
-            self._commit(results[len(self.step.outputs) :])
+            assign_together(dict(zip(self.step.updates, results[len(self.step.outputs) :])))
             return results[: len(self.step.outputs)]
 
         return run
@@ -48,11 +46,3 @@ class Executor:
         with np.errstate(all="ignore"):
             Evaluation(values, bound).run(self.schedule)
         return [np.array(values[result], order="C") for result in self.results]
-
-    def _commit(self, values: Sequence[Array]) -> None:
-        for target in self.step.updates:
-            target.current()
-            target.version += 1
-        # No Python code runs between these copies, so Ctrl-C cannot come between them.
-        hosts = [target.host for target in self.step.updates]
-        deque(map(_assign, hosts, itertools.repeat(...), values), maxlen=0)
