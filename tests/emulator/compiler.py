@@ -33,4 +33,4 @@ def runtime():
 def module(text):
     """Its undefined symbols are found in the runtime, so nothing is linked in."""
     runtime()
-    return _library(PREAMBLE + (HERE / "hardware.h").read_text() + text, "-O0", "-nostdlib")
+    return _library(PREAMBLE + (HERE / "hardware.h").read_text() + text, "-O0", "-ffp-contract=off", "-nostdlib")

@@ -165,7 +165,7 @@ const char* warp_exchange(const void* mine, int size) {
 
 void emulated_pause() { yield(PAUSED); }
 
-// The fragments of mma.m16n8k8 for TF32 and mma.m16n8k16 for bfloat16, as the PTX manual lays them out.
+// The fragments of mma.m16n8k8 for TF32 and mma.m16n8k16 for bfloat16.
 void emulated_mma(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, bool bfloat16) {
     uint32_t mine[6] = {a[0], a[1], a[2], a[3], b0, b1};
     auto lanes = (const uint32_t(*)[SLOT / 4])warp_exchange(mine, sizeof mine);

@@ -20,6 +20,8 @@ from graphc_kernels.cuda.target import THREADS, Target
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+
 
 def _on_card(method: Callable[Concatenate["Card", P], R]) -> Callable[Concatenate["Card", P], R]:
     """Each thread has a current device of its own, and a forked child has none."""
@@ -76,7 +78,7 @@ class Card:
         try:
             block = cupy.cuda.Memory(max(size, 1)) if size <= free else None
         except runtime.CUDARuntimeError as error:
-            if error.status != runtime.errorMemoryAllocation:
+            if error.status != _OUT_OF_MEMORY:
                 raise
             block = None
         if block is None:

@@ -14,7 +14,7 @@ from graphc_backends import cache
 from graphc_backends.cupy import products
 from graphc_backends.cupy.grouping import Grouping
 from graphc_backends.cupy.products import LibraryProduct
-from graphc_kernels.cuda import persistent
+from graphc_kernels.cuda import long_rows, persistent
 from graphc_kernels.cuda.columns import column_work
 from graphc_kernels.cuda.module import Module, Routine, header
 from graphc_kernels.cuda.persistent import Persistent
@@ -54,7 +54,10 @@ class Code:
         self.module = Module()
         self.routines: list[Routine] = []
         self.repeats: list[Repeat] = []
-        self.compute, self.commit = self._nodes(program.compute), self._nodes(program.commit, commits=True)
+        self.compute, self.commit = (
+            self._nodes(long_rows.split(program.compute)),
+            self._nodes(program.commit, commits=True),
+        )
         self.text = self.module.text()
         self.digest = cache.key_of(header("hardware"), self.text)
         words = (word for routine in self.routines for word in routine.words)

@@ -13,6 +13,7 @@ import numpy as np
 from graphc.errors import GraphcError
 from graphc.graph import sizes
 from graphc.graph.dtypes import Array
+from graphc.graph.variable import lock
 from graphc.program.memory import Buffer, View
 from graphc.program.program import Loop
 from graphc.runtime.backend import Step
@@ -29,6 +30,7 @@ from graphc_kernels.cuda.writer import STATUS
 _ALIGNMENT = 256
 _LONGEST_GRAPH = 50_000  # launches; beyond it a graph would take more memory than the data, so they are made afresh
 _NO_MEMORY = Memory(0, 0, None)
+_NO_ARRAY: Array = np.empty(0, np.uint8)
 
 
 class Executor:
@@ -41,12 +43,13 @@ class Executor:
         self.kernels = device.load(self.code.text, {each.name: each.shared_bytes for each in self.code.routines})
         for repeat in self.code.repeats:
             self._require_residence(repeat)
-        variables = step.program.variables
-        self.residents = [(variable, resident(device, variable)) for variable in variables]
-        self.updated = [(variable, resident(device, variable)) for variable in step.updates]
-        self.fixed = {buffer: resident(device, variable).memory for variable, buffer in variables.items()}
-        self.fixed |= {buffer: self._constant(buffer) for buffer in self.code.buffers if buffer.role == "constant"}
-        self.arena, self.staging = _NO_MEMORY, np.empty(0, np.uint8)
+        with lock:  # another thread may be capturing, and would record these copies
+            variables = step.program.variables
+            self.residents = [(variable, resident(device, variable)) for variable in variables]
+            self.updated = [(variable, resident(device, variable)) for variable in step.updates]
+            self.fixed = {buffer: resident(device, variable).memory for variable, buffer in variables.items()}
+            self.fixed |= {buffer: self._constant(buffer) for buffer in self.code.buffers if buffer.role == "constant"}
+        self.arena, self.staging = _NO_MEMORY, _NO_ARRAY
         self.calls: weakref.WeakSet[Call] = weakref.WeakSet()
         self.passed: set[str] = set()
         self.too_wide: set[Repeat] = set()
@@ -71,6 +74,9 @@ class Executor:
 
     def notes(self) -> dict[Loop, str]:
         return {repeat.loop: tiers.note(repeat, repeat in self.too_wide) for repeat in self.code.repeats}
+
+    def source(self) -> str:
+        return self.code.text
 
     def reserve(self, size: int, staged: int) -> None:
         """One arena serves all bindings, so memory stays at what the largest needs."""
@@ -113,6 +119,7 @@ class Call:
         self.graphs: list[Callable[[], None]] = []
         self.inputs: list[Array] = []
         self.outputs: list[Array] = []
+        self.status = self.going = self.coming = _NO_ARRAY
 
     def _place(self) -> Plan:
         executor = self.executor

@@ -8,7 +8,12 @@ from graphc.errors import GraphcError
 from graphc_backends import cache
 from graphc_kernels.cuda.module import PREAMBLE, header
 
-_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--diag-suppress=177,550")  # unused variables
+_OPTIONS = (
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--fmad=false",  # a value that two kernels compute must have the same bits in both
+    "--diag-suppress=177,550",  # unused variables
+)
 
 
 class Compiled(NamedTuple):

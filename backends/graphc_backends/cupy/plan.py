@@ -18,7 +18,7 @@ from graphc_backends.cupy import tiers
 from graphc_backends.cupy.code import Code, Group, Node, Repeat
 from graphc_backends.cupy.device import Clear, Command, Gemm, Launch, Operand
 from graphc_backends.cupy.products import LibraryProduct
-from graphc_kernels.cuda.persistent import STEPS, TEAM_ROWS
+from graphc_kernels.cuda.persistent import MAY_STOP, STEPS, TEAM_ROWS
 from graphc_kernels.cuda.target import blocks_of
 from graphc_kernels.cuda.writer import Pointer, Setting, Word, by_counter
 
@@ -26,6 +26,7 @@ _BLOCKS_PER_PROCESSOR = 16  # beyond this, blocks get longer shares
 _LARGEST_SIDE = 2**31 - 1  # of a matrix, for cuBLAS
 
 Counters = Mapping[str, int]
+Vet = Callable[[Repeat, Counters], None]
 
 
 class Pause(NamedTuple):
@@ -84,9 +85,7 @@ class Plan:
         unrolled = [node for node in nodes if isinstance(node, Repeat) and not self.is_persistent(node)]
         return len(nodes) + sum(self.value(each.loop.length) * self.count(each.body) for each in unrolled)
 
-    def actions(
-        self, nodes: Sequence[Node], counters: Counters, vet: Callable[[Repeat, Counters], None] | None = None
-    ) -> Iterator[Action]:
+    def actions(self, nodes: Sequence[Node], counters: Counters, vet: Vet | None = None) -> Iterator[Action]:
         """`vet` is called just before each persistent kernel, and may give it an obstacle."""
         for node in nodes:
             if not isinstance(node, Repeat):
@@ -96,25 +95,27 @@ class Plan:
                 continue
             if vet and self.is_persistent(node):
                 vet(node, counters)
-            steps = self.value(node.loop.length)
             if self.is_persistent(node):
-                yield from self.persistent(node, counters, steps)
+                yield from self.persistent(node, counters)
             else:
-                yield from self.unrolled(node, counters, steps, vet)
+                yield from self.unrolled(node, counters, vet=vet)
 
     def unrolled(
-        self, repeat: Repeat, counters: Counters, steps: int, vet: Callable[[Repeat, Counters], None] | None = None
+        self, repeat: Repeat, counters: Counters, steps: int | None = None, vet: Vet | None = None
     ) -> Iterator[Action]:
-        """The first `steps` steps that the loop takes."""
+        """With `steps`, only the first that the loop takes."""
         loop = repeat.loop
         for step in range(self.value(loop.length))[:: -1 if loop.reverse else 1][:steps]:
             yield from self.actions(repeat.body, {**counters, loop.step: step, loop.parity: step % 2}, vet)
 
-    def persistent(self, repeat: Repeat, counters: Counters, steps: int) -> Iterator[Command]:
+    def persistent(self, repeat: Repeat, counters: Counters, steps: int | None = None) -> Iterator[Command]:
+        """With `steps`, exactly the first that the loop takes."""
         kernel, routine = repeat.kernel, repeat.routine
         assert kernel and routine
         teams, rows = tiers.teams(kernel, self.code.target, self.value)
-        words = _Words(self, routine.words, {STEPS: steps, TEAM_ROWS: rows}).at(counters)
+        length = self.value(repeat.loop.length)
+        settings = {STEPS: min(steps or length, length), TEAM_ROWS: rows, MAY_STOP: steps is None}
+        words = _Words(self, routine.words, settings).at(counters)
         if kernel.exchanges:
             yield Clear(self.addresses[kernel.counters], self.bytes_of(kernel.counters))
         blocks = teams * kernel.members

@@ -50,8 +50,8 @@ def note(repeat: Repeat, too_wide: bool) -> str:
     if any(each.unit.lanes > 1 for each in kernel.stagings.values()):
         held += ", for the tensor cores"
     if kernel.members == 1:
-        rows = "one block" if kernel.loop.batch is None else "each block has rows of its own, and"
-        return f"tier 2, one persistent kernel: {rows} keeps {held}"
+        rows = "one block does the whole step" if kernel.loop.batch is None else "each block has rows of its own"
+        return f"tier 2, one persistent kernel: {rows}, with {held}"
     count = len(kernel.exchanges)
     return (
         f"tier 3, one persistent kernel: the weights are too large for one block, so {kernel.members} blocks share "

@@ -18,8 +18,11 @@ from graphc_backends.cupy.plan import Action, Counters, Pause, Plan
 from graphc_kernels.cuda.writer import STATUS
 
 _STEPS = 4  # enough to use each place of a carry twice; over many, a sound kernel's rounding can grow without bound
+_RUNS = 2  # a race need not show every time
 _TOLERANCES = {"float32": 2e-4, "tf32": 1e-2, "bfloat16": 5e-2}  # of the largest value in a buffer
 _FLOAT64_TOLERANCE = 1e-10
+
+Snapshot = dict[Buffer, Array]
 
 
 class _NotProved(Exception):
@@ -65,23 +68,25 @@ class Trials:
         roots = (access.view.buffer.root for access in accesses(repeat.loop) if access.writes)
         before = {buffer: self._read(buffer) for buffer in {STATUS, *roots} if buffer.role != "local"}
         expected = self._outcome(self.plan.unrolled(repeat, counters, _STEPS), before)
-        steps = min(_STEPS, self.plan.value(repeat.loop.length))
-        found = self._outcome(self.plan.persistent(repeat, counters, steps), before)
-        (failed, *_), (also_failed, *_, stalled) = expected.pop(STATUS), found.pop(STATUS)
-        changes = [_changes(before[buffer], expected[buffer], found[buffer]) for buffer in expected]
-        narrow = any(buffer.dtype == FLOAT32 for buffer in expected)  # float64 totals of float32 terms are no better
-        tolerance = _TOLERANCES[self.plan.code.precision] if narrow else _FLOAT64_TOLERANCE
-        if stalled or bool(failed) != bool(also_failed) or not all(_agree(*pair, tolerance) for pair in changes):
+        runs = (self._outcome(self.plan.persistent(repeat, counters, _STEPS), before) for _ in range(_RUNS))
+        if not all(self._matches(before, expected, found) for found in runs):
             self._reject(repeat)
-        elif not failed and any(_says_something(values) for values, _ in changes):
+        elif not expected.pop(STATUS).any() and any(_is_telling(before[each], expected[each]) for each in expected):
             self._remember(key, True)
+
+    def _matches(self, before: Snapshot, expected: Snapshot, found: Snapshot) -> bool:
+        (failed, *_), (also_failed, *_, stalled) = expected[STATUS], found.pop(STATUS)
+        narrow = any(buffer.dtype == FLOAT32 for buffer in found)  # float64 totals of float32 terms are no better
+        tolerance = _TOLERANCES[self.plan.code.precision] if narrow else _FLOAT64_TOLERANCE
+        agree = all(_agree(before[each], expected[each], found[each], tolerance) for each in found)
+        return agree and bool(failed) == bool(also_failed) and not stalled
 
     def _read(self, buffer: Buffer) -> Array:
         array = np.empty(self.plan.value(buffer.size), buffer.dtype)
         self.device.download(array, self.plan.addresses[buffer])
         return array
 
-    def _outcome(self, actions: Iterable[Action], before: dict[Buffer, Array]) -> dict[Buffer, Array]:
+    def _outcome(self, actions: Iterable[Action], before: Snapshot) -> Snapshot:
         """Each buffer after the actions, which are then undone."""
         for action in actions:
             assert not isinstance(action, Pause)
@@ -101,14 +106,16 @@ class Trials:
         )
 
 
-def _changes(before: Array, expected: Array, found: Array) -> tuple[Array, Array]:
-    """The two results wherever either wrote. The rest of a buffer holds leftovers."""
-    old, *new = (array.view(f"u{array.itemsize}") for array in (before, expected, found))
-    written = (new[0] != old) | (new[1] != old)
-    return expected[written], found[written]
+def _written(before: Array, after: Array) -> Array:
+    """Where a buffer has changed. The rest of it holds leftovers."""
+    bits = f"u{before.itemsize}"
+    changed: Array = before.view(bits) != after.view(bits)
+    return changed
 
 
-def _agree(expected: Array, found: Array, tolerance: float) -> bool:
+def _agree(before: Array, expected: Array, found: Array, tolerance: float) -> bool:
+    written = _written(before, expected) | _written(before, found)
+    expected, found = expected[written], found[written]
     if expected.dtype.kind != "f":
         return np.array_equal(expected, found)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
@@ -116,6 +123,6 @@ def _agree(expected: Array, found: Array, tolerance: float) -> bool:
         return np.allclose(found, expected, 0, tolerance * scale, equal_nan=True)
 
 
-def _says_something(values: Array) -> bool:
+def _is_telling(before: Array, after: Array) -> bool:
     """A kernel that agrees only on zeros and NaN has not been tried."""
-    return bool(np.any(np.isfinite(values) & (values != 0)))
+    return bool(np.any(_written(before, after) & np.isfinite(after) & (after != 0)))

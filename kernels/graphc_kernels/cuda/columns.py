@@ -76,11 +76,13 @@ class Reduction(_Chunked):
         with w.scope("for (i64 unit = first + thread(); unit < last; unit += THREADS)"):
             *kept, chunk, column = w.unravel("unit", (*self.kernel.kept, self.chunks, self.sweep.width), "i")
             w.line(f"const i64 chunk = {chunk};")
-            w.line(f"{TYPES[self.store.view.buffer.dtype]} sum = {self.identity};")
+            dtype = self.store.view.buffer.dtype
+            type = "double" if self.store.combine == "add" and dtype.kind == "f" else TYPES[dtype]
+            w.line(f"{type} sum = {self.identity};")
             w.line("#pragma unroll 4")
             with w.scope(f"for (i64 row = chunk; row < {w.size(self.rows)}; row += {w.size(self.chunks)})"):
                 element = Element(w, self.sweep, [*kept, *w.unravel("row", self.reduced, "r"), column])
-                w.line(combined(self.store, "sum", f"v{element.stores[0].value}"))
+                w.line(combined(self.store, "sum", f"({type})v{element.stores[0].value}"))
             w.line(f"{w.element(self.declare_result(w), [*kept, '0', column])} = sum;")
 
 

@@ -2,6 +2,7 @@
 
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T most(T a, T b) { return a > b ? a : b; }
+template <class T> INLINE T* aligned(T* start) { return (T*)__builtin_assume_aligned(start, 16); }
 
 // From float to int. NaN becomes 0.
 template <class Int, class Float> INLINE Int saturated(Float x) {

@@ -17,8 +17,8 @@ class Element:
         self.w, self.position, self.registers = w, position, registers
         basic = in_basic_ops(sweep)
         self.ops, self.stores = basic.ops, basic.stores
-        for i, op in enumerate(self.ops):
-            w.line(f"const {TYPES[op.dtype]} v{i} = {self._value(op)};")
+        for i in _loads_first(self.ops):
+            w.line(f"const {TYPES[self.ops[i].dtype]} v{i} = {self._value(self.ops[i])};")
 
     def _value(self, op: Op) -> str:
         args = [f"v{arg}" for arg in op.args]
@@ -41,6 +41,15 @@ class Element:
     def store_all(self) -> None:
         for store in self.stores:
             self.w.line(self.assignment(store))
+
+
+def _loads_first(ops: Sequence[Op]) -> list[int]:
+    """So that they are all in flight together: a division branches, and a load is not moved up past a branch."""
+    early: set[int] = set()
+    for i, op in reversed(list(enumerate(ops))):
+        if op.name == "load" or i in early:
+            early.update((i, *op.args))
+    return sorted(range(len(ops)), key=lambda i: i not in early)
 
 
 def combiner(store: Store) -> str:

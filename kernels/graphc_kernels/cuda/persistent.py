@@ -27,7 +27,7 @@ from graphc_kernels.cuda.staging import Staging
 from graphc_kernels.cuda.target import RESERVED_SHARED_BYTES, Target, blocks_of
 from graphc_kernels.cuda.writer import STATUS, Pointer, Setting, Writer
 
-STEPS, TEAM_ROWS = Setting("steps"), Setting("rows of a team")
+STEPS, TEAM_ROWS, MAY_STOP = Setting("steps"), Setting("rows of a team"), Setting("may stop early")
 _COUNTER_PITCH = 32  # each team's counter has a cache line
 _MOST_OPS = 1200
 _LEAST_PERIOD = 16
@@ -125,11 +125,17 @@ class _KernelWriter:
         with w.scope(f"for (i64 done = 0; done < {w.word(STEPS)}; done++)"):
             step = f"{w.size(self.loop.length - 1)} - done" if self.loop.reverse else "done"
             w.line(f"const i64 step = {step}, parity = step & 1;")
+            running = self.loop.running if members == 1 and self.loop.batch is None else None
+            if running:
+                w.line("block_barrier();")
+                w.line(f"const bool over = !{w.element(running, ['0'] * len(running.shape))} && {w.word(MAY_STOP)};")
             for stage in self.kernel.stages:
                 meets = stage in self.kernel.exchanges
                 w.line(f"if (!team.exchange({members})) return;" if meets else "block_barrier();")
                 with w.scope():
                     self._stage(stage)
+            if running:
+                w.line("if (over) return;")
 
     def _column(self, period: int, index: str) -> str:
         if self.members == 1:
@@ -141,7 +147,8 @@ class _KernelWriter:
         for stage, layout in self.kernel.stagings.items():
             assert isinstance(stage, ByWeights)
             name, weights = self.weights[stage], stage.product.b
-            read = f"{self._column(stage.period, 'i')} return j < 0 ? 0 : {w.element(weights, ['k', 'j'])};"
+            element = w.element(weights, ["k", "j"], aligned=True)
+            read = f"{self._column(stage.period, 'i')} return j < 0 ? 0 : {element};"
             w.line(f"{layout.type} {name};")
             w.line(f"{name}.load(scratch + {offset}, [&](int k, int i) {{ {read} }});")
             offset += layout.stored_bytes

@@ -66,7 +66,7 @@ class CrewWork:
     """Locals of one element are registers that every lane has. The others are in shared memory."""
 
     def __init__(self, kernel: RowKernel) -> None:
-        self.kernel = kernel = _without_large_locals(kernel)
+        self.kernel = kernel = with_locals_within(kernel, _SHARED_BYTES_OF_A_ROW)
         self.units = sizes.product(kernel.rows)
         self.registers = [local for local in _locals(kernel) if local.size == 1]
         self.shared = [local for local in _locals(kernel) if local.size != 1]
@@ -153,8 +153,9 @@ def _reads_along_rows(sweeps: Sequence[Sweep]) -> bool:
     return not any(view.strides[-1] != 1 and view.strides[-2:-1] == (1,) for view in views)
 
 
-def _without_large_locals(kernel: RowKernel) -> RowKernel:
-    room, moved = _SHARED_BYTES_OF_A_ROW, {}
+def with_locals_within(kernel: RowKernel, room: int) -> RowKernel:
+    """Locals that do not fit in so many bytes become temporaries."""
+    moved = {}
     for local in sorted(_locals(kernel), key=_bytes):
         room -= _bytes(local)
         if room < 0:

@@ -7,10 +7,13 @@ template <class Word> struct alignas(16) Pack {
     Word at[16 / sizeof(Word)];
 };
 
+INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }
+INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
+
 template <class T> struct Exact {
     typedef T Word;
     typedef T Number;
-    static constexpr int LANES = 1, WIDE = 1, DEEP = 16 / sizeof(T), ROWS = 4, FEW_ROWS = 1, SUMS = 4;
+    static constexpr int LANES = 1, WIDE = 1, DEEP = 16 / sizeof(T), ROWS = 4, FEW_ROWS = 1, SUMS = 4, PER_WORD = 1;
 
     template <class Read> static INLINE Word word(Read read, int k) { return read(k); }
     static INLINE int column_of_word(int) { return 0; }
@@ -26,7 +29,7 @@ template <class T> struct Exact {
 #pragma unroll
             for (int k = 0; k < DEEP; k++)
 #pragma unroll
-                for (int c = 0; c < EACH; c++) sums[c][row] += a.at[k] * weights[c].at[k];
+                for (int c = 0; c < EACH; c++) sums[c][row] = fused(a.at[k], weights[c].at[k], sums[c][row]);
         }
     }
 };
@@ -36,7 +39,7 @@ template <class T> struct Exact {
 template <bool BFLOAT16> struct TensorCore {
     typedef u32 Word;
     typedef float Number;
-    static constexpr int LANES = 32, WIDE = 16, DEEP = 8, ROWS = 8, FEW_ROWS = 8, SUMS = 4;
+    static constexpr int LANES = 32, WIDE = 16, DEEP = 8, ROWS = 8, FEW_ROWS = 8, SUMS = 4, PER_WORD = 1 + BFLOAT16;
 
     template <class Read> static INLINE Word word(Read read, int k) {
         return BFLOAT16 ? to_bfloat16_pair(read(2 * k), read(2 * k + 1)) : to_tf32(read(k));
@@ -65,9 +68,9 @@ template <class Unit, int DEPTH, int COLUMNS, int ACROSS, int EACH, int STEPS, i
     typedef typename Unit::Number Number;
     static constexpr int PACKED = 16 / sizeof(Word), SPLITS = THREADS / Unit::LANES / ACROSS;
     static constexpr int WORDS = SPLITS * STEPS * Unit::DEEP, PITCH = WORDS + PACKED;  // padded to miss bank conflicts
-    static constexpr int WIDTH = ACROSS * EACH * Unit::WIDE, LOADS = 8;
+    static constexpr int WIDTH = ACROSS * EACH * Unit::WIDE;
 
-    Pack<Word> held[HELD ? HELD : 1][EACH];
+    Pack<Word> held[HELD ? HELD : 1][EACH] = {};
     Pack<Word>* stored;
 
     static INLINE int split() { return thread() / Unit::LANES / ACROSS; }
@@ -88,12 +91,19 @@ template <class Unit, int DEPTH, int COLUMNS, int ACROSS, int EACH, int STEPS, i
     // A thread reads back only what it stored, so this needs no barrier.
     template <class Right> INLINE void load(char* room, Right right) {
         stored = (Pack<Word>*)room + thread();
-#pragma unroll
+        // Packs are shifted in: registers have no run-time index, and unrolled, all these loads would spill.
+#pragma unroll 2
         for (int step = 0; step < HELD; step++)
 #pragma unroll
-            for (int c = 0; c < EACH; c++) held[step][c] = pack(right, step, c);
-#pragma unroll 1
-        for (int i = 0; i < (STEPS - HELD) * EACH; i++) stored[i * THREADS] = pack(right, HELD + i / EACH, i % EACH);
+            for (int c = 0; c < EACH; c++) {
+#pragma unroll
+                for (int i = 1; i < HELD; i++) held[i - 1][c] = held[i][c];
+                held[HELD ? HELD - 1 : 0][c] = pack(right, step, c);
+            }
+#pragma unroll 2
+        for (int step = HELD; step < STEPS; step++)
+#pragma unroll
+            for (int c = 0; c < EACH; c++) stored[((step - HELD) * EACH + c) * THREADS] = pack(right, step, c);
     }
 
     template <class Left, class Out> INLINE void multiply(char* scratch, i64 first, i64 last, Left left, Out out) {
@@ -118,7 +128,8 @@ template <class Unit, int DEPTH, int COLUMNS, int ACROSS, int EACH, int STEPS, i
 
     // Rows past `count` keep whatever they held: their sums are not used.
     template <class Left> static INLINE void fill(Word* tile, i64 start, int count, Left left) {
-        constexpr int AT_ONCE = Unit::ROWS * WORDS < LOADS * THREADS ? 2 : LOADS;  // loads in flight together
+        constexpr int ALL = (Unit::ROWS * WORDS + THREADS - 1) / THREADS, MOST = 64 / sizeof(Word) / Unit::PER_WORD;
+        constexpr int AT_ONCE = ALL < MOST ? ALL : MOST;  // loads in flight together
 #pragma unroll 1
         for (int base = thread(); base < count * WORDS; base += AT_ONCE * THREADS) {
             Word words[AT_ONCE];

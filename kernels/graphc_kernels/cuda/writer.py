@@ -73,8 +73,11 @@ class Writer:
     def _scaled(self, terms: Sequence[tuple[str, Dim]]) -> list[str]:
         return [index if by == 1 else f"{index} * {self.size(by)}" for index, by in terms if by != 0]
 
-    def element(self, view: View, position: Sequence[str], shift: str | None = None) -> str:
-        """The element at `position`. Views of one buffer share a word where they can."""
+    def element(self, view: View, position: Sequence[str], shift: str | None = None, aligned: bool = False) -> str:
+        """The element at `position`. Views of one buffer share a word where they can.
+
+        With `aligned`, the compiler is told if the word is the start of a buffer, so that it can use wide loads.
+        """
         terms = self._scaled(list(zip(position, view.strides, strict=True))) + ([shift] if shift else [])
         if view.buffer is INTEGERS:
             return f"({' + '.join([self.size(view.offset), *terms])})"
@@ -84,6 +87,7 @@ class Writer:
             offset = view.resolved().offset
             start = by_counter(offset, list(self.counters))[0] - sizes.terms(view.offset).get((), 0)
             base, rest = self.word(Pointer(view.buffer.root, start)), offset - start
+            base = f"aligned({base})" if aligned and start == 0 else base
         return f"{base}[{' + '.join(terms if terms and rest == 0 else [*terms, self.size(rest)])}]"
 
     def unravel(self, flat: str, shape: Shape, prefix: str) -> list[str]:

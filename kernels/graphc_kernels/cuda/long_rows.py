@@ -1,0 +1,35 @@
+"""A kernel of one long row would run on one block. As a kernel for each sweep and each sum, it runs on all."""
+
+from collections.abc import Iterator, Sequence
+
+from graphc.program.memory import View
+from graphc.program.program import ColumnKernel, Item, RowKernel, Sweep
+from graphc_kernels.cuda.rows import with_locals_within
+
+_LONG = 16384
+
+
+def split(items: Sequence[Item]) -> list[Item]:
+    """Not for the body of a loop, where a sweep may write what it reads."""
+    return [part for item in items for part in (_parts(item) if isinstance(item, RowKernel) else [item])]
+
+
+def _is_long(sweep: Sweep) -> bool:
+    return not isinstance(sweep.width, int) or sweep.width > _LONG
+
+
+def _as_column(view: View) -> View:
+    return view.laid_out((*view.shape, 1), (*view.strides, 0))
+
+
+def _parts(kernel: RowKernel) -> Iterator[Item]:
+    if kernel.rows or not any(map(_is_long, kernel.sweeps)):
+        yield kernel
+        return
+    for sweep in with_locals_within(kernel, 0).sweeps:
+        sums = [store for store in sweep.stores if store.combine and _is_long(sweep)]
+        rest = [store for store in sweep.stores if store not in sums]
+        yield RowKernel((), [Sweep(sweep.width, sweep.ops, rest)], kernel.sources)
+        for store in sums:
+            column = Sweep(sweep.width, sweep.ops, [store]).with_views(_as_column, 1)
+            yield ColumnKernel((), (sweep.width,), column, store.view.laid_out((1, 1), (0, 0)), kernel.sources)
