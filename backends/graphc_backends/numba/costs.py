@@ -9,7 +9,7 @@ from graphc.program.program import ColumnKernel, Item, Kernel, Loop, Product, ro
 from graphc_kernels.cpu.products import TRANSPOSED_ROW_BLOCK
 from graphc_kernels.cpu.tiles import TILE_ROWS
 
-TASK = 12_000  # less than this is not worth handing to another thread
+TASK = 6_000  # less than this is not worth handing to another thread
 _BLOCK = 150_000  # tasks of about this size balance well, and keep a phase's rows in cache
 _SLOW_OPS = {"exp": 12, "expm1": 12, "log": 20, "log1p": 25, "tanh": 15, "sigmoid": 15, "erf": 30, "hash": 20}
 
