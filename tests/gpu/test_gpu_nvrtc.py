@@ -60,9 +60,12 @@ def test_kernels_compile_and_keep_their_weights_in_registers(name, card):
     image, log = nvrtc.compile_module(code.text, CARDS[card].architecture, "--ptxas-options=-v")
     assert image.startswith(b"\x7fELF")
     assert "warning" not in log
-    spilled = dict(re.findall(r"Function properties for (kernel\d+)\n\D*(\d+) bytes stack frame", log))
-    assert set(spilled) == {routine.name for routine in code.routines}
-    assert {spilled[repeat.routine.name] for repeat in code.repeats} <= {"0"}
+    found = re.findall(r"Function properties for (kernel\d+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill", log)
+    uses = {name: (int(stack), int(spilled)) for name, stack, spilled in found}
+    assert set(uses) == {routine.name for routine in code.routines}
+    for stack, spilled in (uses[repeat.routine.name] for repeat in code.repeats):
+        assert spilled == 0
+        assert stack <= 40  # CUDA's cosine keeps a small array there; weights would take hundreds of bytes
 
 
 def test_a_card_without_tensor_cores_gets_plain_arithmetic():
