@@ -45,7 +45,8 @@ class Case:
 
 
 def case(workload: str, changes: dict[str, int] | None = None, **options: Any) -> Case:
-    model = dataclasses.replace(WORKLOADS[workload], **(changes or {}))
+    model: Any = WORKLOADS[workload]
+    model = dataclasses.replace(model, **(changes or {}))
     weights, batches = model.data()
     return Case(compile_step(model, weights, batches[0], **options), batches[0])
 

@@ -1,6 +1,6 @@
 """The backends side by side, on the training step of a character-level LSTM."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,6 +55,11 @@ def precisions(backends: Sequence[str], wanted: str) -> dict[str, str]:
         offers = "; ".join(f"{backend} offers {', '.join(each)}" for backend, each in offered.items())
         raise GraphcError(f"no backend here has the precision {wanted!r}: {offers}")
     return {backend: wanted if wanted in each else FULL_PRECISION for backend, each in offered.items()}
+
+
+def devices(backends: Iterable[str]) -> list[str]:
+    """An executor that does not run on the CPU may name its hardware with a static `device_name`."""
+    return [name() for backend in backends if (name := getattr(find(backend), "device_name", None))]
 
 
 def label(backend: str, precision: str) -> str:

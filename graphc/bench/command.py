@@ -1,6 +1,7 @@
 """`graphc bench`"""
 
 import sys
+from importlib import util
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,6 @@ from graphc.bench.process import count_cores
 from graphc.errors import GraphcError
 
 BASELINE = "numba"
-DEFAULT_BACKENDS = ("numpy", BASELINE)  # those that run on any machine
 
 Rounds = Annotated[int, typer.Option(min=1, help="How many bursts each engine runs.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Limit every engine to this many cores.")]
@@ -27,8 +27,12 @@ def _sizes(text: str) -> list[int]:
     return sorted(set(map(int, parts)))
 
 
+def _installed_backends() -> list[str]:
+    return ["numpy", BASELINE, *(["cupy"] if util.find_spec("cupy") else [])]
+
+
 def bench(
-    backends: Annotated[list[str] | None, typer.Argument(help="numpy and numba, unless named.")] = None,
+    backends: Annotated[list[str] | None, typer.Argument(help="By default, all that are installed.")] = None,
     hidden: Annotated[str, typer.Option(help="The hidden sizes, separated by commas.")] = "32,64,128,256,512",
     layers: Annotated[int, typer.Option(min=1)] = 2,
     batch: Annotated[int, typer.Option(min=1)] = 50,
@@ -39,7 +43,7 @@ def bench(
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw a chart, such as bench.png.")] = None,
 ) -> None:
     """Time the backends side by side on a character-level LSTM's training step."""
-    sizes, chosen = _sizes(hidden), sides.precisions(backends or DEFAULT_BACKENDS, precision)
+    sizes, chosen = _sizes(hidden), sides.precisions(backends or _installed_backends(), precision)
     if plot:
         plotting.check(plot)
     measurements = {}
@@ -49,7 +53,8 @@ def bench(
         measurements[size] = sides.measure(shape, chosen, Settings(rounds, threads=threads))
     names = {backend: sides.label(backend, each) for backend, each in chosen.items()}
     baseline = names.get(BASELINE) or next(iter(names.values()))
-    title = f"{layers}-layer LSTM, batch {batch}, length {length}, on {table.machine(count_cores(threads))}"
+    hardware = " and ".join([table.machine(count_cores(threads)), *sides.devices(chosen)])
+    title = f"{layers}-layer LSTM, batch {batch}, length {length}, on {hardware}"
     print(f"{title}.\n\n{table.markdown(sides.rows(measurements, baseline, batch * length))}\n")
     for name in names.values():
         if name != baseline:

@@ -18,7 +18,7 @@ app = typer.Typer(help="Train a character language model, sample from it and loo
 
 Run = Annotated[Path, Argument(metavar="DIR", help="The run's directory.")]
 Encoding = Annotated[str | None, Option(help="The text's encoding, if it is not UTF-8.")]
-Backend = Annotated[str, Option(help="numba, numpy, or any other installed backend.")]
+Backend = Annotated[str, Option(help="numba, cupy, numpy, or any other installed backend.")]
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
 Precision = Annotated[str, Option(help="The precision of the products; the backend says which it offers.")]
 Checkpoint = Annotated[str | None, Option(help="best or last.  [default: best, once there is one]")]

@@ -54,6 +54,10 @@ class Executor:
         self.passed: set[str] = set()
         self.too_wide: set[Repeat] = set()
 
+    @staticmethod
+    def device_name() -> str:
+        return finding.device().name
+
     def _require_residence(self, repeat: Repeat) -> None:
         """Blocks that wait for each other must all be running, and a plan has one for each processor."""
         routine = repeat.routine

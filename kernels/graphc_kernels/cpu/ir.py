@@ -89,8 +89,8 @@ class Value:
         return self.function.intrinsic("smax", self, self.function.operand(other, self.type))
 
     def blocks_of(self, size: Any) -> Value:
-        rounded_up: Value = self + size
-        return (rounded_up - 1) // size
+        blocks: Value = (self + size - 1) // size
+        return blocks
 
 
 class Cell:
