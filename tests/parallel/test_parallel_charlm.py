@@ -73,7 +73,7 @@ def test_ctrl_c_saves_and_the_run_goes_on_to_learn(tmp_path, ranks, settings):
         job.send_signal(signal.SIGINT)
         output = job.communicate(timeout=mpi_jobs.HUNG_SECONDS)[0]
     assert re.findall(r"interrupted and saved at step (\d+)", output) == [str(saved_step(out))], output
-    total = saved_step(out) + 50
+    total = saved_step(out) + 150
     mpi_jobs.succeed(ranks, *command(out, "--resume", steps=total, **settings))
     rows = tiny.rows(out)
     assert [row["step"] for row in rows] == list(range(1, total + 1))
