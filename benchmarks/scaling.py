@@ -75,7 +75,7 @@ def threads() -> Iterator[Row]:
         yield {
             "workload": workload,
             "all threads' speed-up over one": time_ratio(case(workload, threads=1), shared),
-            "time beside a busy process": time_ratio(dataclasses.replace(shared, during=busy_process), shared),
+            "time beside a busy process": time_ratio(dataclasses.replace(case(workload), during=busy_process), shared),
         }
 
 

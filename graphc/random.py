@@ -1,7 +1,8 @@
 """Random nodes, which draw afresh at each call and each scan step.
 
 A draw is a hash of the seed, the node's place since `seed`, the function's call count, the enclosing loop
-indices, the process's rank and the element's index. So it is the same on every backend and thread count.
+indices and the element's index. So it is the same on every backend and thread count. MPI ranks start their
+call counts far apart.
 """
 
 import functools
@@ -32,7 +33,6 @@ class _Stream:
 
 
 _stream = _Stream(0)
-_rank = 0
 
 
 def seed(n: int) -> None:
@@ -41,12 +41,6 @@ def seed(n: int) -> None:
     if not isinstance(n, int | np.integer) or n < 0:
         raise GraphcError(f"a seed must be an integer that is not negative, but got {n!r}")
     _stream = _Stream(operator.index(n))
-
-
-def set_rank(rank: int) -> None:
-    """Make the nodes declared from here on differ from those of other processes. Initial values stay equal."""
-    global _rank
-    _rank = rank
 
 
 def generator() -> np.random.Generator:
@@ -62,7 +56,7 @@ def bookmark() -> Callable[[], None]:
 def _bits(shape: Any, *parameters: Any) -> Tensor:
     """A new node's 64 random bits for each element of `shape`, broadcast with the distribution's parameters."""
     shape = operands.common_shape([operands.as_shape(shape), *(operands.as_tensor(x).shape for x in parameters)])
-    entropy = np.random.SeedSequence(_stream.seed, spawn_key=(_stream.place, _rank))
+    entropy = np.random.SeedSequence(_stream.seed, spawn_key=(_stream.place,))
     _stream.place += 1
     key = leaves.literal(entropy.generate_state(1, np.uint64).view(INT64)[0], INT64)
     for counter in (leaves.CALL_COUNT(), *context.current.steps):

@@ -2,6 +2,7 @@
 
     python tests/core/fuzz.py 0 2000 --backend numba       seeds 0 to 1999; failures are shrunk and printed
     python tests/core/fuzz.py 0 500 --differences          gradients against central differences instead
+    python tests/core/fuzz.py 0 500 --backend numba --share   with even the smallest work cut up for threads
 
 No fixed tolerance suits a random program: some are ill-conditioned, and some sit on a threshold. So the
 tolerance is measured. The unoptimised program is run again with a few ulp of random error in each op that
@@ -106,6 +107,18 @@ class Program:
             return np.array(values, x.dtype, order=rng.choice(["C", "F"]))
 
         return [*map(data, self.tensors), binding["n"], binding["m"]]
+
+
+@contextlib.contextmanager
+def sharing_everything():
+    """Random programs are small, so the numba backend would otherwise run them all on one thread."""
+    with (
+        mock.patch("graphc.runtime.cores.count", lambda: 3),
+        mock.patch.multiple("graphc_backends.numba.costs", TASK=5, _BLOCK=200),
+        mock.patch.multiple("graphc_backends.numba.plan", _LONG_SUM=1, _FEW_ROWS=3),
+        mock.patch("graphc_backends.numba.executor._COPIED_BYTES", 64),
+    ):
+        yield
 
 
 def check(program, backend):
@@ -254,10 +267,12 @@ def main():
     parser.add_argument("--backend", default="numpy")
     parser.add_argument("--differences", action="store_true")
     parser.add_argument("--no-shrink", action="store_true")
+    parser.add_argument("--share", action="store_true")
     options = parser.parse_args()
 
     def run(program):
-        return (check_differences if options.differences else check)(program, options.backend)
+        with sharing_everything() if options.share else contextlib.nullcontext():
+            return (check_differences if options.differences else check)(program, options.backend)
 
     x = gx.input("x", (2, 2))
     gx.compile([x], x @ x, backend=options.backend)(np.eye(2))  # the children inherit the loaded backend

@@ -27,6 +27,11 @@ def test_optimised_programs_match_the_reference(backend):
     _run(range({"numpy": 200, "numba": 80}.get(backend, 10)), fuzz.check, backend)
 
 
+def test_programs_that_are_cut_up_for_threads_match_the_reference():
+    with fuzz.sharing_everything():
+        _run(range(80, 140), fuzz.check, "numba")
+
+
 def test_gradients_match_central_differences():
     _run(range(60), fuzz.check_differences, "numpy", smooth=True)
 

@@ -116,21 +116,26 @@ def test_the_plans_that_race_give_the_same_bits(monkeypatch):
         np.testing.assert_array_equal(alone, shared)
 
 
-def test_the_race_keeps_the_faster_plan_and_notices_a_change(monkeypatch):
-    clock, cost = [0.0], {"first": 3, "second": 1}
+@pytest.mark.parametrize("short", [True, False])
+def test_the_race_keeps_the_faster_plan_and_notices_a_change(monkeypatch, short):
+    clock, cost = [0.0, 0.0], {"shared": 1, "alone": 1.8}
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("time.process_time", lambda: clock[1])
 
     def plan(name):
         def run(_):
             clock[0] += cost[name]
+            clock[1] += 2
             return name
 
         return run
 
-    race = Race(plan("first"), lambda: plan("second"))
-    assert [race([]) for _ in range(1000)].count("second") > 950
-    cost["second"] = 9
-    assert [race([]) for _ in range(2000)][1000:].count("first") > 950
+    race = Race(plan("shared"), lambda: plan("alone"), short)
+    assert [race([]) for _ in range(1000)].count("alone") == (16 if short else 0)
+    cost["shared"] = 5  # another process has taken a core
+    assert [race([]) for _ in range(1000)].count("alone") > 970
+    cost["shared"] = 1
+    assert [race([]) for _ in range(2000)][1000:].count("shared") > 980
 
 
 def test_a_while_loop_stops_once_it_is_done():

@@ -17,7 +17,7 @@ from graphc_backends.numba.plan import PlanWriter
 from graphc_backends.numba.pool import shared_pool, thread_count
 from graphc_backends.numba.race import Race
 
-_SHORT_STEP = 20_000_000  # cycles
+_SHORT_STEP = 8_000_000  # cycles
 _COPIED_BYTES = 32 * 1024  # a smaller array is quicker to copy than to take the address of
 
 
@@ -36,9 +36,10 @@ class Executor:
     def bind(self, sizes: Mapping[str, int]) -> Run:
         writer = PlanWriter(self.code, sizes, self.code.threads, {})
         call = Call(self, writer)
-        if call.threads == 1 or writer.cycles(self.code.program.compute) > _SHORT_STEP:
+        if call.threads == 1:
             return call
-        return Race(call, lambda: Call(self, PlanWriter(self.code, sizes, 1, {})))
+        short = writer.cycles(self.code.program.compute) < _SHORT_STEP
+        return Race(call, lambda: Call(self, PlanWriter(self.code, sizes, 1, {})), short)
 
     def timed(self, sizes: Mapping[str, int]) -> tuple[Run, Callable[[], dict[Kernel, int]]]:
         """A call that times itself, and a way to read each kernel's total so far, in clock ticks."""

@@ -1,4 +1,4 @@
-"""Whether threads pay for a short step depends on how far apart the cores are, and on what else is running."""
+"""Whether threads pay depends on how short a step is, how far apart the cores are, and what else is running."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,36 +6,45 @@ from typing import Any
 
 from graphc.runtime.backend import Run
 
-_TRIAL_CALLS = 6
 _SETTLING_CALLS = 2  # data has to move between caches after a change of plan
-_LEAST_REST = 100
+_TIMED_CALLS = 6  # in a lap
+_LEAST_LAPS = 15  # between two tries of the slower plan
+_FEW_CORES = 1.6
+_SHARED, _ALONE = 0, 1
 
 
 class Race:
-    """Runs the faster of two plans that give the same bits, and now and then times them again."""
+    """Runs the faster of a shared plan and a one-thread plan, which give the same bits.
 
-    def __init__(self, first: Run, make_second: Callable[[], Run]) -> None:
-        self.plans, self.make_second = [first], make_second
-        self.left = 3 * _TRIAL_CALLS
-        self.seconds = [0.0, 0.0]
+    The other plan is tried when the present one falls behind it, and also now and then. For a step that is not
+    `short`, one thread is only worth trying while the process gets few cores.
+    """
+
+    def __init__(self, shared: Run, make_alone: Callable[[], Run], short: bool) -> None:
+        self.plans, self.make_alone, self.short = [shared], make_alone, short
+        self.current = _SHARED
+        self.rival = 0.0  # the other plan's time for a lap
+        self.calls, self.laps = -_SETTLING_CALLS, 0
+        self.seconds = self.core_seconds = 0.0
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        self.left -= 1
-        if self.left >= 2 * _TRIAL_CALLS:
-            return self.plans[0](arrays)
-        if len(self.plans) == 1:
-            self.plans.append(self.make_second())
-        turn, start = int(self.left < _TRIAL_CALLS), time.perf_counter()
-        results = self.plans[turn](arrays)
-        if self.left % _TRIAL_CALLS < _TRIAL_CALLS - _SETTLING_CALLS:
-            self.seconds[turn] += time.perf_counter() - start
-        if self.left <= 0:
-            self._decide()
+        if self.current == len(self.plans):
+            self.plans.append(self.make_alone())
+        start, core_start = time.perf_counter(), 0 if self.short else time.process_time()
+        results = self.plans[self.current](arrays)
+        self.calls += 1
+        if self.calls > 0:
+            self.seconds += time.perf_counter() - start
+            self.core_seconds += 0 if self.short else time.process_time() - core_start
+        if self.calls >= _TIMED_CALLS:
+            self._end_lap()
         return results
 
-    def _decide(self) -> None:
-        if self.seconds[1] < self.seconds[0]:
-            self.plans.reverse()
-        loss = max(self.seconds) / max(min(self.seconds), 1e-9) - 1
-        self.left = _LEAST_REST + int(100 * _TRIAL_CALLS * min(loss, 1))  # trials cost about 1%
-        self.seconds = [0.0, 0.0]
+    def _end_lap(self) -> None:
+        self.calls, self.laps = 0, self.laps + 1
+        loss = min(self.rival / max(self.seconds, 1e-9) - 1, 1)
+        due = loss < 0 or self.laps > _LEAST_LAPS + 130 * loss  # so tries cost about 1%
+        if due and (self.current == _ALONE or self.core_seconds < _FEW_CORES * self.seconds):
+            self.current, self.rival = 1 - self.current, self.seconds
+            self.calls, self.laps = -_SETTLING_CALLS, 0
+        self.seconds = self.core_seconds = 0.0
