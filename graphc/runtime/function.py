@@ -61,6 +61,7 @@ class Function:
         self._variants: dict[tuple[tuple[str, int], ...], tuple[Step, Executor]] = {}
         self._bindings: dict[Shapes, Run] = {}
         self._skipped_in_a_row = 0
+        self._running = False
         self.step, self.executor = self._variant({})
 
     def _count_calls(self) -> None:
@@ -109,7 +110,13 @@ class Function:
     def __call__(self, /, *arguments: Any, **by_name: Any) -> Any:
         arrays, shapes = self._read(arguments, by_name)
         with variable.lock:
-            results = (self._bindings.get(shapes) or self._bind(shapes))(arrays)
+            if self._running:  # both calls would use the same memory
+                raise GraphcError("a compiled function cannot call itself from a host_call: compile a second one")
+            try:
+                self._running = True
+                results = (self._bindings.get(shapes) or self._bind(shapes))(arrays)
+            finally:
+                self._running = False
             if self._guarded:
                 self._note_skipping(not results.pop())
         return results[0] if isinstance(self._structure, Tensor) else tree.refill(self._structure, results)

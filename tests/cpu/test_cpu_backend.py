@@ -204,3 +204,9 @@ def test_one_thread_does_a_weights_gradient_in_one_piece():
     """Each piece would copy the whole right operand again."""
     x, g = gx.input("x", (5000, 128)), gx.input("g", (5000, 3000))
     assert PlanWriter(gx.compile([x, g], x.T @ g, threads=1).executor.code, {}, 1, {}).write()[0][0] == at.CALL
+
+
+def test_names_never_reach_generated_code(backend):
+    x = gx.input('x"; @$. */', ("#rows", 'a b"*/'))
+    _, sums = gx.scan(lambda total, row: (total + row, total), x[0], x)
+    np.testing.assert_array_equal(gx.compile([x], sums, backend=backend)([[1, 2], [3, 4]]), [[1, 2], [2, 4]])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -19,11 +20,13 @@ from graphc_kernels.cpu.words import Address, Word
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
 
+_COUNTER = re.compile(r"#(step|parity)\d+")
+
 
 @functools.lru_cache(maxsize=65536)
 def _by_counter(dim: Dim) -> tuple[Dim, list[tuple[int, Dim]]]:
     """The part of `dim` that is fixed during a call, and the factor of each loop register."""
-    counters = sorted(name for name in sizes.names(dim) if name.startswith("#"))
+    counters = sorted(name for name in sizes.names(dim) if _COUNTER.fullmatch(name))
     fixed = sizes.substitute(dim, dict.fromkeys(counters, 0))
     return fixed, [(_register(name), sizes.split_multiples(dim, sizes.named(name))[0]) for name in counters]
 
