@@ -115,7 +115,8 @@ def sharing_everything():
     with (
         mock.patch("graphc.runtime.cores.count", lambda: 3),
         mock.patch.multiple("graphc_backends.numba.costs", TASK=5, _BLOCK=200),
-        mock.patch.multiple("graphc_backends.numba.plan", _LONG_SUM=1, _FEW_ROWS=3),
+        mock.patch("graphc_backends.numba.plan._FEW_ROWS", 3),
+        mock.patch("graphc_backends.numba.partials._LONG_SUM", 1),
         mock.patch("graphc_backends.numba.executor._COPIED_BYTES", 64),
     ):
         yield

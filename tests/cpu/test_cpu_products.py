@@ -76,3 +76,14 @@ def test_a_nan_stays_in_its_row_and_column():
         expected = (a[:, :, None] * b).sum(1)
     for result in every_layout("float32")(a, b):
         np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("depth", [1024, 1031])
+def test_deep_weights_that_threads_cut_into_parts(depth, monkeypatch):
+    monkeypatch.setattr("graphc.runtime.cores.count", lambda: 3)
+    x, first, second = gx.input("x", ("rows", depth)), whole_numbers(depth, 70), whole_numbers(70, 9)
+    function = gx.compile([x], gx.sign(x @ gx.param(first)) @ gx.param(second))
+    assert any(function.executor.code.phases.parts.values())
+    for rows in (1, 5, 200, 400):
+        a = whole_numbers(rows, depth)
+        np.testing.assert_array_equal(function(a), np.sign(a @ first) @ second)

@@ -1,20 +1,35 @@
 """Long sums with small results, cut along the sum: each thread then reads only the rows that it made."""
 
+from collections.abc import Callable
+
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.program.emit import temporary
 from graphc.program.expressions import Expr, load, reshaped, sweep_of
 from graphc.program.memory import View
-from graphc.program.program import ColumnKernel, Kernel, Product, RowKernel
+from graphc.program.program import ColumnKernel, Item, Kernel, Product, RowKernel
 
 _LARGEST_RESULT = 40_000  # elements; there is a copy of it for each part
+_LONG_SUM = 256  # terms for each thread
 _MOST_PARTS = 16
 
 
-def length_of(kernel: Kernel) -> Dim:
+def length_of(kernel: Item) -> Dim:
     """Of the sum."""
     assert isinstance(kernel, Product | ColumnKernel)
     return kernel.a.shape[-1] if isinstance(kernel, Product) else sizes.product(kernel.reduced)
+
+
+def applies_deep_weights(item: Item) -> bool:
+    """Cut by depth, such a product has each thread read the rows of the weights that it also updates."""
+    return isinstance(item, Product) and item.b.buffer.role == "variable" and item.b.strides[-1] == 1
+
+
+def is_worthwhile(kernel: Item, threads: int, value: Callable[[Dim], int]) -> bool:
+    length = value(length_of(kernel))
+    if isinstance(kernel, Product) and applies_deep_weights(kernel) and length < 4 * value(kernel.a.shape[0]):
+        return False  # the partial results would be more to pass between cores than the weights
+    return length >= _LONG_SUM * threads
 
 
 def in_parts(kernel: Kernel, threads: int) -> list[Kernel]:
@@ -26,7 +41,8 @@ def in_parts(kernel: Kernel, threads: int) -> list[Kernel]:
     else:
         return []
     size, length, parts = sizes.product(result.shape), length_of(kernel), min(threads, _MOST_PARTS)
-    if parts == 1 or not isinstance(size, int) or size > _LARGEST_RESULT or (isinstance(length, int) and length < 256):
+    small = (isinstance(size, int) or applies_deep_weights(kernel)) and sizes.typical(size) <= _LARGEST_RESULT
+    if parts == 1 or not small or (isinstance(length, int) and length < _LONG_SUM * threads):
         return []
     each = length // parts
     cuts = [(parts, 0, each), (1, parts * each, length - parts * each)][: 1 if length == parts * each else 2]

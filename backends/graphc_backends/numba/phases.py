@@ -68,7 +68,7 @@ class Phases:
         self.tiling, self.threads = tiling, threads
         self.pack_of: dict[Product, Pack] = {}
         self.inside: dict[Loop, list[Phase]] = {}
-        self.parts: dict[Item, list[Kernel]] = {}  # another way to run an item that has a phase of its own
+        self.parts: dict[Item, list[Kernel]] = {}  # another way to run the first item of a phase
 
     def split(self, items: Sequence[Item], by_rows: bool = False) -> list[Phase]:
         """`by_rows` says that a loop around the items may instead be run whole, on a range of rows."""
@@ -79,9 +79,8 @@ class Phases:
         phases, waiting = [], deque(items)
         while waiting:
             phase = self._grow(waiting)
-            first = phase.items[0]
-            if phase.group is None and not by_rows and not isinstance(first, Loop):  # both ways must sum alike
-                self.parts[first] = partials.in_parts(first, self.threads)
+            if not by_rows:  # both ways to run a loop must sum alike
+                self._offer_parts(phase)
             operands = dict.fromkeys(pack for item in phase.items for pack in needs[item])
             phase.packs = [packs.pop(pack.source) for pack in operands if pack.source in packs]
             phase.private = self._private(phase)
@@ -103,6 +102,14 @@ class Phases:
                 unknown |= _writes([item])
         waiting.extendleft(reversed(overtaken))
         return phase
+
+    def _offer_parts(self, phase: Phase) -> None:
+        first = phase.items[0]
+        pack = self.pack_of.get(first) if isinstance(first, Product) else None
+        if isinstance(first, Loop) or (pack and pack.repeated):  # parts would not use the packed copy
+            return
+        if phase.group is None or partials.applies_deep_weights(first):
+            self.parts[first] = partials.in_parts(first, self.threads)
 
     def _private(self, phase: Phase) -> dict[Buffer, Dim]:
         own, group = set(kernels(phase.items)), phase.group

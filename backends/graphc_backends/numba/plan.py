@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
 
 _FEW_ROWS = 96  # up to this many each, threads do better to pack an operand for themselves, as they go
-_LONG_SUM = 256  # terms for each thread
 _PAGE = 4096  # a gap this wide keeps one core's prefetcher from taking lines that another is writing
 _CACHED_WEIGHTS = 768 * 1024  # bytes
 
@@ -53,7 +53,7 @@ class PlanWriter:
                 self.resized[buffer] = each * min(tasks, self.threads)
 
     def phases(self, phases: Sequence[Phase]) -> None:
-        for phase in phases:
+        for phase in map(self.after_parts, phases):
             for pack in filter(self.is_packed, phase.packs):
                 self.pack(pack)
             rows, grain, tasks = self.row_tasks(phase)
@@ -65,6 +65,17 @@ class PlanWriter:
             else:
                 for item in phase.items:
                     self.alone(item)
+
+    def after_parts(self, phase: Phase) -> Phase:
+        """If its first item is best cut along its sum, do the parts, and give the phase that adds them up."""
+        first, *rest = phase.items
+        parts = self.code.phases.parts.get(first)
+        # This choice changes the order of a sum, so it must not depend on how many threads the plan uses.
+        if not parts or not partials.is_worthwhile(first, self.code.threads, self.value):
+            return phase
+        for part in parts[:-1]:
+            self.alone(part)
+        return dataclasses.replace(phase, items=[parts[-1], *rest])
 
     def cycles(self, items: Sequence[Item]) -> int:
         return sum(costs.cycles(self.code.cost(item), self.value) for item in items)
@@ -100,12 +111,6 @@ class PlanWriter:
         if isinstance(item, Loop):
             with self.out.repeated(item):
                 self.phases(self.code.phases.inside[item])
-            return
-        parts = self.code.phases.parts.get(item)
-        # This choice changes the order of a sum, so it must not depend on how many threads the plan uses.
-        if parts and self.value(partials.length_of(item)) >= _LONG_SUM * self.code.threads:
-            for part in parts:
-                self.alone(part)
             return
         work = self.cycles([item])
         function, words, units = self.routine(item, costs.useful_threads(work, self.threads))
