@@ -10,7 +10,7 @@ from graphc.graph import sizes, walk
 from graphc.graph.context import deriving
 from graphc.graph.tensor import Tensor
 from graphc.primitives.elementwise import WHERE
-from graphc.primitives.loops import AT, STACK, TOTAL, Loop, instantiate, level
+from graphc.primitives.loops import AT, LOOP, STACK, TOTAL, Loop, instantiate, level
 
 
 def sink_output_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
@@ -38,7 +38,8 @@ def _after_loop(header: Tensor, results: Sequence[Tensor], differentiated: set[T
     room = max((sizes.typical(result.inputs[1].size) for result in results if result.op is STACK), default=0)
     if any(applies_weights(x) and x not in differentiated and sizes.typical(x.size) > room for x in tail):
         return {}
-    if any(level(x) > loop.scope for x in stacked) or not stacked.isdisjoint(_masked(tail & differentiated)):
+    cuts_inner_loop = any(level(x) > loop.scope or x.op is LOOP for x in stacked)
+    if cuts_inner_loop or not stacked.isdisjoint(_masked(tail & differentiated)):
         return {}
     stacks = {x: AT(STACK(header, x), loop.step) for x in stacked}
     values = walk.replace([result.inputs[1] for result in results], stacks, tail.__contains__)

@@ -264,3 +264,14 @@ def test_a_product_without_a_gradient_gets_none():
     arguments = _arguments()
     arguments[3][0, 0] = np.inf
     assert np.isfinite(function(*arguments)[1]).all()
+
+
+def test_an_inner_loop_that_starts_from_the_carry_keeps_the_product_that_its_outputs_use():
+    sequence, weights = gx.input("sequence", ("time", 2, 3)), gx.param(np.arange(9).reshape(3, 3))
+
+    def step(h, element):
+        return h + element, gx.scan(lambda c, _: (0.5 * c, c * (h @ weights)), h, length=2)[1]
+
+    ys, values = gx.scan(step, sequence[0], sequence)[1], np.random.default_rng(0).normal(size=(4, 2, 3))
+    optimised, plain = (gx.compile([sequence], ys, backend="numpy", optimize=on)(values) for on in (True, False))
+    np.testing.assert_allclose(optimised, plain, rtol=1e-5)
