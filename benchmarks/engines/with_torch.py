@@ -121,6 +121,23 @@ def tensors(batch: Batch) -> tuple[Tensor, ...]:
     return tuple(torch.from_numpy(each.astype(np.int64) if each.dtype.kind == "i" else each) for each in batch)
 
 
+def training_step(
+    forward: Callable[..., Tensor], params: list[Tensor], batches: list[tuple[Tensor, ...]]
+) -> Callable[[int], Tensor]:
+    """From the number of a batch to its loss, with the update made."""
+    optimizer = torch.optim.Adam(params, LEARNING_RATE, fused=True)
+
+    def step(index: int) -> Tensor:
+        optimizer.zero_grad()
+        loss = forward(*batches[index % len(batches)])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(params, CLIP_NORM, foreach=True)
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
 def job(model: Model, threads: int | None = None, compiled: bool = False) -> Job:
     torch.set_flush_denormal(True)  # before the threads start, so that they inherit it
     if threads:
@@ -139,18 +156,6 @@ def job(model: Model, threads: int | None = None, compiled: bool = False) -> Job
             with torch.inference_mode():
                 return forward(*batches[index % len(batches)])
 
-        if not model.trains:
-            return infer
-        optimizer = torch.optim.Adam(nn.params, LEARNING_RATE, fused=True)
-
-        def step(index: int) -> Tensor:
-            optimizer.zero_grad()
-            loss = forward(*batches[index % len(batches)])
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(nn.params, CLIP_NORM, foreach=True)
-            optimizer.step()
-            return loss.detach()
-
-        return step
+        return training_step(forward, nn.params, batches) if model.trains else infer
 
     return Job(build, model.period)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from benchmarks.engines.with_torch import TorchLayers, tensors
-from benchmarks.layers import CLIP_NORM, LEARNING_RATE, Tensor
+from benchmarks.engines.with_torch import TorchLayers, tensors, training_step
+from benchmarks.layers import Tensor
 from benchmarks.models import Model
 
 
@@ -37,14 +37,4 @@ def trainer(model: Model, rows: slice) -> Callable[[int], Any]:
     module.forward = model.forward(nn, weights)
     module.params = torch.nn.ParameterList(nn.params)
     shared = torch.nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
-    optimizer = torch.optim.Adam(nn.params, LEARNING_RATE, fused=True)
-
-    def step(index: int) -> Any:
-        optimizer.zero_grad()
-        loss = shared(*batches[index % len(batches)])
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(nn.params, CLIP_NORM, foreach=True)
-        optimizer.step()
-        return loss.detach()
-
-    return step
+    return training_step(shared, nn.params, batches)
