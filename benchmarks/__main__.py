@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from benchmarks import report, suite
-from benchmarks.workloads import WORKLOADS
+from benchmarks.corners import CORNERS
+from benchmarks.workloads import SUITE, WORKLOADS
 from graphc.bench.command import Rounds, Threads
 from graphc.bench.harness import Settings
 from graphc.bench.process import count_cores
@@ -27,7 +28,8 @@ def _known(names: Sequence[str], choices: Collection[str], what: str) -> list[st
 
 @app.command(epilog=f"Workloads: {', '.join(WORKLOADS)}.")
 def main(
-    workloads: Annotated[list[str] | None, typer.Argument(help="All of them, unless named.")] = None,
+    workloads: Annotated[list[str] | None, typer.Argument(help="The main suite, unless named.")] = None,
+    corners: Annotated[bool, typer.Option("--corners", help="The corners in place of the main suite.")] = False,
     engines: Annotated[str, typer.Option(help="Separated by commas.")] = DEFAULT_ENGINES,
     torch_compile: Annotated[bool, typer.Option("--torch-compile", help="Add torch.compile: slow to start.")] = False,
     backend: Annotated[str, typer.Option(help="graphc's backend.")] = "numba",
@@ -35,7 +37,7 @@ def main(
     threads: Threads = None,
 ) -> None:
     """Time graphc beside the fastest form of PyTorch, JAX and ONNX Runtime, and print Markdown tables."""
-    chosen = _known(workloads or list(WORKLOADS), WORKLOADS, "workload")
+    chosen = _known(workloads or list(CORNERS if corners else SUITE), WORKLOADS, "workload")
     names = _known(engines.split(",") + ["torch-compile"] * torch_compile, suite.ENGINES, "engine")
     settings = Settings(rounds, threads=threads, drop_slow_rivals=suite.OURS in names)
     outcomes = []

@@ -33,7 +33,9 @@ class Layers(ABC):
     sigmoid: Layer
     relu: Layer
     gelu: Layer
-    softmax: Layer  # over the last axis
+    softmax: Callable[..., Tensor]  # over the last axis, unless one is given
+    logsumexp: Callable[[Tensor, int], Tensor]
+    top_k: Callable[[Tensor, int], Any]
 
     @abstractmethod
     def param(self, array: Array) -> Tensor: ...

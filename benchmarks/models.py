@@ -18,13 +18,12 @@ Batch = tuple[Array, ...]
 Forward = Callable[..., Tensor]
 Shapes = dict[str, tuple[int | str, ...]]
 
-BATCHES = 48  # enough that a model does not learn them by heart within a run
-
 
 class Model(ABC):
     dtype: str = "float32"
     trains = True  # if so `forward` gives the loss; otherwise its output is all that is asked for
     period = 1  # how many shapes of batch there are
+    batches = 48  # enough that a model does not learn them by heart within a run
 
     @abstractmethod
     def inputs(self) -> Shapes:
@@ -46,7 +45,7 @@ class Model(ABC):
     def data(self) -> tuple[Any, list[Batch]]:
         """The initial weights and the batches: the same in every process."""
         rng = np.random.default_rng(1)
-        return self.weights(Draw(self.dtype)), [self.batch(rng, index) for index in range(BATCHES)]
+        return self.weights(Draw(self.dtype)), [self.batch(rng, index) for index in range(self.batches)]
 
     def gflop(self) -> float:
         return 2 * self.products(self.weights(Draw(self.dtype))) / 1e9

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.corners import Corner
 from benchmarks.models import CharLM, Model, Seq2Seq
 from benchmarks.workloads import WORKLOADS
 from graphc.bench import harness
@@ -33,7 +34,7 @@ def applies(name: str, model: Model, cores: int) -> bool:
         return False
     if name.startswith("onnx"):
         return not model.trains
-    return name != "jax-unrolled" or isinstance(model, CharLM | Seq2Seq)
+    return name != "jax-unrolled" or isinstance(model, CharLM | Seq2Seq) or (isinstance(model, Corner) and model.trains)
 
 
 def engine(name: str, workload: str, backend: str) -> Engine:

@@ -1,8 +1,9 @@
 """The suite. Change the odd cells and the awkward sizes now and then: nothing should be tuned on them."""
 
+from benchmarks.corners import CORNERS
 from benchmarks.models import CNN, MLP, CharLM, Inference, Model, Sampling, Seq2Seq, Transformer, Trivial
 
-WORKLOADS: dict[str, Model] = {
+SUITE: dict[str, Model] = {
     "lstm-tiny": CharLM("lstm", layers=1, hidden=100, rows=1, steps=25),
     "lstm-small": CharLM("lstm", layers=2, hidden=128, rows=50, steps=50),
     "lstm-large": CharLM("lstm", layers=2, hidden=512, rows=64, steps=100),
@@ -24,3 +25,4 @@ WORKLOADS: dict[str, Model] = {
     "sampling": Sampling("lstm", layers=2, hidden=128, rows=1, steps=100),
     "trivial": Trivial(),
 }
+WORKLOADS = SUITE | CORNERS

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 from benchmarks import report, suite
 from benchmarks.__main__ import app
 from benchmarks.cells import CELLS
+from benchmarks.corners import CORNERS
 from benchmarks.engines import with_graphc
 from benchmarks.models import CNN, MLP, CharLM, Inference, Sampling, Seq2Seq, Transformer
 from benchmarks.workloads import WORKLOADS
@@ -74,6 +75,12 @@ def test_pytorch_built_ins_give_the_same_results(name, monkeypatch):
 )
 def test_gflop(name, gflop):
     assert WORKLOADS[name].gflop() == pytest.approx(gflop)
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_a_corner_gives_the_reference(name):
+    result, expected = (outputs(with_graphc.job(CORNERS[name], backend)) for backend in ("numba", "numpy"))
+    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
 def test_a_step_for_profiling():

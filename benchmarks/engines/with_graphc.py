@@ -1,7 +1,6 @@
 """graphc in the textbook's form: the stock layers and cells, and nothing hoisted or fused by hand."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import graphc as gx
@@ -21,7 +20,9 @@ class GraphcLayers(Layers):
     sigmoid = staticmethod(gx.sigmoid)
     relu = staticmethod(gx.relu)
     gelu = staticmethod(gx.nn.gelu)
-    softmax = staticmethod(partial(gx.softmax, axis=-1))
+    softmax = staticmethod(gx.softmax)
+    logsumexp = staticmethod(gx.logsumexp)
+    top_k = staticmethod(gx.top_k)
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype

@@ -25,6 +25,8 @@ class JaxLayers(Layers):
     relu = staticmethod(jax.nn.relu)
     gelu = staticmethod(partial(jax.nn.gelu, approximate=False))
     softmax = staticmethod(jax.nn.softmax)
+    logsumexp = staticmethod(jax.nn.logsumexp)
+    top_k = staticmethod(lax.top_k)
 
     def __init__(self, dtype: str, unroll: int) -> None:
         self._dtype, self._unroll = dtype, unroll

@@ -24,7 +24,9 @@ class TorchLayers(Layers):
     sigmoid = staticmethod(torch.sigmoid)
     relu = staticmethod(torch.relu)
     gelu = staticmethod(functional.gelu)
-    softmax = staticmethod(partial(torch.softmax, dim=-1))
+    softmax = staticmethod(lambda x, axis=-1: torch.softmax(x, axis))
+    logsumexp = staticmethod(torch.logsumexp)
+    top_k = staticmethod(torch.topk)
 
     def __init__(self, model: Model) -> None:
         self.params: list[Tensor] = []
