@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from graphc.compiler import differentiate, loop_rules, product_rules, simplify, sinking, stabilise
+from graphc.compiler import differentiate, layout_rules, loop_rules, product_rules, simplify, sinking, stabilise
 from graphc.compiler.rewrite import Rule, rewrite
 from graphc.graph import sizes, walk
 from graphc.graph.primitive import Primitive, rebuild
@@ -35,7 +35,7 @@ def run_passes(
         graph = _optimise_loops(graph, product_rules.multiply_table_first, fired)
     graph = rewrite(graph, (*_SIMPLIFY, differentiate.expansion()), fired, differentiate.merge_gradient_requests)
     graph = _optimise_loops(graph, product_rules.multiply_table_before_loop, fired, late=True)
-    return rewrite(graph, (*_moves(), loop_rules.hoist_before_broadcast, expand), fired)
+    return rewrite(graph, (*_moves(), loop_rules.hoist_before_broadcast, expand, *layout_rules.RULES), fired)
 
 
 def _optimise_loops(graph: Sequence[Tensor], table_rule: Rule, fired: Counter[str], late: bool = False) -> list[Tensor]:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import graphc as gx
-from graphc.compiler import differentiate, loop_rules, product_rules, simplify, sinking, stabilise
+from graphc.compiler import differentiate, layout_rules, loop_rules, product_rules, simplify, sinking, stabilise
 from graphc.compiler.rewrite import Rule
 from graphc.compiler.schedule import Region, schedule
 from graphc.control.check import in_float64
@@ -48,6 +48,9 @@ EXAMPLES = {
     "merge_views": lambda: xs[1:][::-2].T.mT,
     "transpose_of_units_is_reshape": lambda: x[:1].T,
     "slice_one_part": lambda: gx.concat([x, w, table])[4:6],
+    "transpose_before_broadcast": lambda: gx.broadcast_to(x, xs.shape).mT,
+    "reduce_before_transpose": lambda: xs.mT.max((0, 2)),
+    "compute_before_transpose": lambda: gx.softmax(xs, 0),
     "drop_marker": lambda: gx.stop_gradient(x),
     "expand_composite": lambda: gx.softmax(x),
     "differentiate": lambda: slope(x, x),
@@ -102,7 +105,7 @@ def test_a_cast_made_idle_is_dropped():
 
 
 def test_every_rule_has_an_example():
-    modules = (differentiate, loop_rules, product_rules, simplify, sinking, stabilise)
+    modules = (differentiate, layout_rules, loop_rules, product_rules, simplify, sinking, stabilise)
     members = [each for module in modules for name, each in vars(module).items() if not name.startswith("_")]
     rules = [each for each in members if isinstance(each, Rule)]
     rules += [differentiate.expansion(), simplify.expansion(()), loop_rules.hoisting()]
