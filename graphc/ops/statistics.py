@@ -18,6 +18,8 @@ from graphc.ops.operands import as_axes, as_axis, as_tensor, floating, promote
 from graphc.primitives import reductions, views
 from graphc.primitives.elementwise import cast
 
+_BLOCK = 8  # elements that `top_k` first judges by their maximum
+
 
 def _finish(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
@@ -118,28 +120,51 @@ def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
 
 
 def top_k(x: Any, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The `k` largest values in falling order, and their indices. It makes `k` passes over the axis."""
+    """The `k` largest values in falling order, and their indices. Of equal values, the first comes first."""
     x, (k,) = as_tensor(x), operands.as_shape(k)
     axis = as_axis(axis, x.ndim)
     x = operands.require(x, x.shape[axis], k, f"axis {axis} of the shape {x.shape} has no top {k}", False)
     (rows,) = promote(stop_gradient(views.move_axis(x, axis, x.ndim - 1)), least=INT32)
-    places = arange(rows.shape[-1])
+    indices = views.move_axis(_best_places(rows, k), x.ndim - 1, axis)
+    return take_along_axis(x, indices, axis), indices
+
+
+def _best_places(rows: Tensor, k: Dim) -> Tensor:
+    """The k best of a long row lie in the k blocks that have the best maxima, so only those are searched."""
+    *others, width = rows.shape
+    if not (isinstance(width, int) and isinstance(k, int) and k > 2 and width >= 1.5 * k * _BLOCK):
+        return _by_passes(rows, arange(width), k)
+    count = -(-width // _BLOCK)
+    filler = views.full((*others, count * _BLOCK - width), reductions.identity("maximum", rows.dtype), rows.dtype)
+    blocks = views.reshape(views.concat([rows, filler], len(others)), (*others, count, _BLOCK))
+    chosen = _best_places(max(blocks, -1), k)[..., None]
+    candidates, places = take_along_axis(blocks, chosen, -2), chosen * _BLOCK + arange(_BLOCK)
+    shape = (*others, k * _BLOCK)
+    return _by_passes(views.reshape(candidates, shape), views.reshape(places, shape), k)
+
+
+def _by_passes(rows: Tensor, places: Tensor, k: Dim) -> Tensor:
+    """The `places` of the k best, with one pass along the rows for each."""
 
     def take_best(left: Tensor, _: None) -> tuple[Tensor, Tensor]:
         top = _reduce(reductions.MAX, where(left, rows, reductions.identity("maximum", rows.dtype)), -1, True)
         chosen = left & ((rows == top) | elementwise.isnan(rows))
-        best = _reduce(reductions.MIN, where(chosen, places, rows.shape[-1]), -1, False)
+        best = _reduce(reductions.MIN, where(chosen, places, reductions.identity("minimum", INT64)), -1, False)
         return left & (places != best[..., None]), best
 
-    indices = views.move_axis(scan(take_best, views.full(rows.shape, True, BOOL), length=k)[1], 0, axis)
-    return take_along_axis(x, indices, axis), indices
+    return views.move_axis(scan(take_best, views.full(rows.shape, True, BOOL), length=k)[1], 0, rows.ndim - 1)
 
 
 def _running(x: Tensor, axis: int, combine: Any, start: int) -> tuple[Tensor, Tensor]:
     """The last and all partial results along an axis, accumulated in a wide type."""
-    steps = views.move_axis(cast(x, FLOAT64 if x.dtype.kind == "f" else x.dtype), axis, 0)
-    last, partial = scan(lambda a, b: (combine(a, b),) * 2, views.full(steps.shape[1:], start, steps.dtype), steps)
-    return cast(last, x.dtype), views.move_axis(cast(partial, x.dtype), 0, axis)
+    steps, wide = views.move_axis(x, axis, 0), FLOAT64 if x.dtype.kind == "f" else x.dtype
+
+    def step(total: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
+        total = combine(total, cast(term, wide))
+        return total, cast(total, x.dtype)
+
+    last, partial = scan(step, views.full(steps.shape[1:], start, wide), steps)
+    return cast(last, x.dtype), views.move_axis(partial, 0, axis)
 
 
 def _cumulative(x: Tensor, axis: int | None, include_initial: bool, combine: Any, start: int) -> Tensor:
