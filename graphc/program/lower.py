@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from graphc.runtime.backend import Step
 
 _MAX_INLINED = 40
+_FEW_COLUMNS = 5  # fewer than this would leave most lanes of a product idle
+_DEEP = 64  # from here, adding up the lanes of a dot product costs little
 
 
 def lower(step: Step) -> Program:
@@ -162,14 +164,31 @@ class _Lowering:
             return Expr("literal", node.dtype, detail=0.0)
         if depth == 1:  # an outer product
             return self.maybe_store(node, _multiplied(a, b, node.shape))
-        if node.shape[-1] == 1 and (a.strides[-1] == 1 or rows == 1):  # a dot product for each row
-            return self.emit.reduce(_multiplied(a, _flipped(b), a.shape), a.shape, [len(batch) + 1], "add")
+        columns, contiguous = node.shape[-1], a.strides[-1] == 1 or rows == 1
+        if contiguous and (columns == 1 or (columns in range(_FEW_COLUMNS) and sizes.typical(depth) >= _DEEP)):
+            return self.dot_products(a, b, node)
+        if columns == 1 or (
+            columns in range(2 * _FEW_COLUMNS) and a.strides[-2] == 1 and sizes.typical(rows) > columns
+        ):
+            out = temporary((*batch, columns, rows), node.dtype)  # long rows make better use of vectors than columns
+            self.emit.block.append(Product(out, _flipped(b), _flipped(a), {node.source}))
+            return load(_flipped(out))
         out = self.home(node)
-        if node.shape[-1] == 1:  # one long row makes better use of vectors than one column
-            self.emit.block.append(Product(_flipped(out), _flipped(b), _flipped(a), {node.source}))
-        else:
-            self.emit.block.append(Product(out, a, b, {node.source}))
+        self.emit.block.append(Product(out, a, b, {node.source}))
         return load(out)
+
+    def dot_products(self, a: View, b: View, node: Tensor) -> Expr:
+        """A product with few columns, as a sum along each row of `a` for each of them."""
+        b = _flipped(b)
+        if b.shape[-2] != 1 and b.strides[-1] != 1:
+            b = self.emit.store(load(b), temporary(b.shape, node.dtype)).detail
+        shape = (*node.shape, a.shape[-1])
+        a, b = (
+            a.laid_out(shape, (*a.strides[:-1], 0, a.strides[-1])),
+            b.laid_out(shape, (*b.strides[:-2], 0, *b.strides[-2:])),
+        )
+        sums = self.emit.reduce(_multiplied(a, b, shape), shape, [node.ndim], "add")
+        return self.emit.reshape(sums, (*node.shape, 1), node.shape)
 
     def host_call(self, node: Tensor) -> Expr:
         inputs = [self.emit.store(self.values[x], temporary(x.shape, x.dtype)).detail for x in node.inputs]

@@ -6,25 +6,34 @@ from graphc.compiler.schedule import Region, Schedule
 from graphc.graph import sizes
 from graphc.graph.tensor import Tensor
 from graphc.primitives.host import HOST_CALL
-from graphc.primitives.views import CONCAT
+from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE
 
 
 def in_order(schedule: Schedule, stored: Container[Tensor]) -> list[Tensor | Region]:
     """Left alone, the gradients of all weights would wait for the end, and keep the whole backward pass alive."""
     place: dict[Tensor | Region, int] = {}
+    small = {_broadcast_source(item) for item in schedule.items if isinstance(item, Tensor) and item.op is BROADCAST}
     for position, item in enumerate(schedule.items):
-        if isinstance(item, Tensor) and _may_run_early(item, stored):
+        if isinstance(item, Tensor) and _may_run_early(item, item in stored and item not in small):
             place[item] = max((place.get(x, -1) for x in item.inputs), default=-1)
         else:
             place |= dict.fromkeys([item, *(item.results if isinstance(item, Region) else ())], position)
     return sorted(schedule.items, key=place.__getitem__)
 
 
-def _may_run_early(node: Tensor, stored: Container[Tensor]) -> bool:
+def _broadcast_source(node: Tensor) -> Tensor | None:
+    """A value for each row, say. It is cheap to keep, and if it is ready early, its users can fuse with others."""
+    (source,) = node.inputs
+    while source.op is RESHAPE:
+        (source,) = source.inputs
+    return source if sizes.typical(source.size) < sizes.typical(node.size) else None
+
+
+def _may_run_early(node: Tensor, takes_room: bool) -> bool:
     if node.op is CONCAT or node.op is HOST_CALL:
         return False
     if node.op.kind == "elementwise":
-        return node not in stored or node.size == 1
+        return not takes_room or node.size == 1
     if node.op.kind in ("leaf", "view"):
         return True
     return 2 * sizes.typical(node.size) <= max(sizes.typical(x.size) for x in node.inputs)

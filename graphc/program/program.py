@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from graphc.graph import sizes
 from graphc.graph.context import Source
 from graphc.graph.dtypes import INT64, DType
 from graphc.graph.sizes import Dim, Shape
@@ -134,6 +135,10 @@ class Loop:
     sources: set[Source]
     batch: Dim | None = None
     running: View | None = None
+
+    def stride_of(self, view: View) -> Dim:
+        """How far a view of the body moves as `step` rises by 1."""
+        return sizes.split_multiples(view.resolved().offset, sizes.named(self.step))[0]
 
 
 Kernel: TypeAlias = RowKernel | ColumnKernel | Product | HostCall

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import graphc as gx
+from graphc_kernels.cpu import libm
 
 REFERENCES = {
     "exp": np.exp,
@@ -44,6 +45,32 @@ def test_within_four_ulp_down_to_the_smallest_normal_result(backend, dtype):
         assert (np.abs(results[name][tiny]) <= np.finfo(dtype).tiny).all(), name
         ordinary = ~special & ~tiny & (np.abs(rounded) < np.finfo(dtype).max)
         assert error[ordinary].max() <= 4, (name, values[ordinary][error[ordinary].argmax()])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("vectors", [True, False])
+def test_the_c_librarys_functions_with_and_without_their_vector_forms(dtype, vectors, monkeypatch):
+    if not vectors:
+        monkeypatch.setattr(libm, "_exists", lambda symbol: False)
+    x, y = (gx.input(name, ("n",), dtype) for name in "xy")
+    values = arguments(dtype)[::7]
+    unary = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
+    operands = dict.fromkeys(unary, 1) | {"pow": 2, "atan2": 2}
+    function = gx.compile([x, y], {name: getattr(gx, name)(*(x, y)[:count]) for name, count in operands.items()})
+    pair = values, np.roll(values, 1)
+    for name, result in function(*pair).items():
+        with np.errstate(all="ignore"):
+            exact = getattr(np, name)(*(each.astype(np.longdouble) for each in pair[: operands[name]])).astype(dtype)
+        limits = np.finfo(dtype)
+        np.testing.assert_allclose(result, exact, rtol=4 * limits.eps, atol=limits.tiny, err_msg=name)
+
+
+def test_a_function_gives_the_same_bits_for_a_scalar_and_in_any_lane():
+    x, values = gx.input("x", ("n",)), arguments(np.float32)[::97]
+    one_by_one = gx.scan(lambda last, each: (gx.sin(each), last), x[0], x)[1]
+    whole, shifted, scalars = gx.compile([x], [gx.sin(x), gx.sin(x[::-1])[::-1], one_by_one])(values)
+    np.testing.assert_array_equal(shifted, whole)
+    np.testing.assert_array_equal(scalars[1:], whole[:-1])
 
 
 def test_a_value_that_is_computed_twice_comes_out_the_same(backend):

@@ -9,13 +9,14 @@ from graphc.graph.variable import Variable
 from graphc.primitives.elementwise import Failure
 from graphc.program import arena
 from graphc.program.memory import Buffer
-from graphc.program.program import ColumnKernel, HostCall, Product, Program, RowKernel, accesses, kernels
+from graphc.program.program import ColumnKernel, HostCall, Item, Product, Program, RowKernel, accesses, kernels
 from graphc_backends.numba import costs
 from graphc_backends.numba.callbacks import Callback
 from graphc_backends.numba.native import Library
 from graphc_backends.numba.phases import Phases
 from graphc_kernels.cpu import products
-from graphc_kernels.cpu.rows import ModuleWriter
+from graphc_kernels.cpu.rows import ModuleWriter, Routine
+from graphc_kernels.cpu.scalar_loops import is_scalar
 from graphc_kernels.cpu.target import host
 from graphc_kernels.cpu.tiles import Tiling
 
@@ -29,12 +30,11 @@ class Code:
         self.compute, self.commit = self.phases.split(program.compute), self.phases.split(program.commit)
         self.kernels += [part for parts in self.phases.parts.values() for part in parts]
         loops = {item: loop for loop in self.phases.inside for item in loop.body}
+        scalar = list(filter(is_scalar, self.phases.inside))
+        inlined = set(kernels(scalar))
+        written = [k for k in self.kernels if isinstance(k, RowKernel | ColumnKernel) and k not in inlined]
         writer = ModuleWriter(self.target)
-        self.routines = {
-            kernel: writer.add(kernel, loops.get(kernel))
-            for kernel in self.kernels
-            if isinstance(kernel, RowKernel | ColumnKernel)
-        }
+        self.routines: dict[Item, Routine] = {item: writer.add(item, loops.get(item)) for item in (*written, *scalar)}
         self.text = writer.text()
         self.library = Library.of(self.text)
         for kernel in self.kernels:

@@ -29,6 +29,7 @@ def _object_code(text: str) -> bytes:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
+    passes.add_sroa_pass()  # again, for locals whose addresses have now become constants
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.add_global_dead_code_eliminate_pass()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
 from graphc.program.memory import Buffer
-from graphc.program.program import HostCall, Item, Kernel, Loop, Product, kernels
+from graphc.program.program import HostCall, Item, Loop, Product, kernels
 from graphc_backends.numba import costs, partials
 from graphc_backends.numba import layout as at
 from graphc_backends.numba.assembler import Assembler
@@ -108,6 +108,9 @@ class PlanWriter:
                 self.out.call(item, function, words, units // rows)
 
     def alone(self, item: Item) -> None:
+        if isinstance(item, Loop) and item in self.code.routines:
+            self.out.call(item.body[0], *self.routine(item))
+            return
         if isinstance(item, Loop):
             with self.out.repeated(item):
                 self.phases(self.code.phases.inside[item])
@@ -122,7 +125,7 @@ class PlanWriter:
         with self.out.shared(units, grain, tasks, self.threads):
             self.out.call(owner, function, words, 1 if tasks > 1 else units)
 
-    def routine(self, kernel: Kernel, threads: int | None = None) -> tuple[int, Sequence[Word], int]:
+    def routine(self, kernel: Item, threads: int | None = None) -> tuple[int, Sequence[Word], int]:
         """A function, its words and its units of work. A product's units are rows, or else blocks for `threads`."""
         if isinstance(kernel, Product):
             return self.product(kernel, threads)

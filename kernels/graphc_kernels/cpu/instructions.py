@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from graphc_kernels.cpu.ir import Type, Value
-from graphc_kernels.math import LIBRARY
+from graphc_kernels.cpu.ir import Value
 
 # A multiply is never fused with an add: a value that two kernels compute must come out the same in both.
 _FLOAT = {
@@ -41,8 +40,6 @@ def compute(name: str, element: str, arguments: Sequence[Value]) -> Value:
         return f.convert("bitcast", first, element)
     if name == "negative":
         return f.emit(first.type, f"fneg {first}") if first.type.is_float else 0 - first
-    if name in LIBRARY:
-        return _library_call(name + "f" * (element == "float"), [first, *rest])
     opcodes = _FLOAT if first.type.is_float else _INTEGER
     if name in opcodes:
         return f.binary(opcodes[name], first, *rest)
@@ -62,17 +59,6 @@ def cast(value: Value, element: str) -> Value:
     if result.is_float and not source.is_float:
         return f.convert("sitofp", value, element)
     return f.convert({"double": "fpext", "float": "fptrunc", "i64": "sext", "i32": "trunc"}[element], value, element)
-
-
-def _library_call(name: str, arguments: Sequence[Value]) -> Value:
-    f, type = arguments[0].function, arguments[0].type
-    if not type.lanes:
-        return f.external(name, type, *arguments)
-    result = f.constant(type, 0)
-    for i in range(type.lanes):
-        value = f.external(name, Type(type.element), *(f.lane(argument, i) for argument in arguments))
-        result = f.emit(type, f"insertelement {result}, {value}, i32 {i}")
-    return result
 
 
 def combine(kind: str, a: Value, b: Value) -> Value:

@@ -165,6 +165,15 @@ class Function:
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         return self.emit(Type(a.type.element, len(picks)), f"shufflevector {a}, {b}, {self.sequence('i32', picks)}")
 
+    def picked(self, parts: Sequence[Value], picks: Sequence[int]) -> Value:
+        """Lanes of vectors of one type, counted as if they lay end to end."""
+        lanes = parts[0].type.lanes
+        result = self.constant(Type(parts[0].type.element, len(picks)), 0)
+        for i, part in enumerate(parts):
+            own = self.shuffle(part, part, [pick % lanes for pick in picks])
+            result = self.shuffle(result, own, [j + len(picks) * (pick // lanes == i) for j, pick in enumerate(picks)])
+        return result
+
     def lane(self, vector: Value, position: int) -> Value:
         return self.emit(Type(vector.type.element), f"extractelement {vector}, i32 {position}")
 

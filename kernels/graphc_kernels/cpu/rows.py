@@ -10,8 +10,10 @@ from graphc.primitives.reductions import identity
 from graphc.program.expressions import reshaped
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, Loop, Op, RowKernel, Store, Sweep
-from graphc_kernels.cpu import ir
+from graphc_kernels.cpu import ir, scalar_loops
+from graphc_kernels.cpu.access import Walk
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Value
+from graphc_kernels.cpu.narrow import across_rows
 from graphc_kernels.cpu.sweep import SweepWriter
 from graphc_kernels.cpu.target import Target
 from graphc_kernels.cpu.words import Word, Words
@@ -39,13 +41,15 @@ class ModuleWriter:
         self.functions = [_reporter()]
         self.definitions = [self.functions[0].definition("report", "internal")]
 
-    def add(self, kernel: RowKernel | ColumnKernel, loop: Loop | None) -> Routine:
-        words = Words(ir.entry_point(), loop)
-        units = (
-            _write_rows(words, self.target, kernel)
-            if isinstance(kernel, RowKernel)
-            else _write_columns(words, self.target, kernel)
-        )
+    def add(self, item: RowKernel | ColumnKernel | Loop, around: Loop | None) -> Routine:
+        """A loop must be one of scalar work."""
+        words = Words(ir.entry_point(), around)
+        if isinstance(item, Loop):
+            units: Dim = scalar_loops.write_loop(words, self.target, item)
+        elif isinstance(item, RowKernel):
+            units = _write_rows(words, self.target, item)
+        else:
+            units = _write_columns(words, self.target, item)
         code = words.function.definition("")
         if code not in self.names:
             self.names[code] = f"kernel{len(self.names)}"
@@ -115,11 +119,15 @@ def _write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
     if (flat := _as_one_row(kernel)) is not None:
         SweepWriter(words, target, flat, []).write(begin, end)
         return flat.width
+    if (turned := across_rows(kernel)) is not None:
+        with f.when(begin < end), _runs(f, begin, end, words.size(turned.width)) as (outer, first, last):
+            SweepWriter(words, target, turned, _unravel(words, outer, kernel.rows[:-1])).write(first, last)
+        return rows
     if _transposes(kernel):  # in strips, so that each line that is read serves many rows
         width = words.size(kernel.sweeps[0].width)
         with f.loop(0, width, _TRANSPOSED_COLUMNS) as first, _positions(words, begin, end, kernel.rows) as position:
             last = (first + _TRANSPOSED_COLUMNS).at_most(width)
-            SweepWriter(words, target, kernel.sweeps[0], position).write(first, last)
+            SweepWriter(words, target, kernel.sweeps[0], position, Walk.STRIPS).write(first, last)
         return rows
     with _positions(words, begin, end, kernel.rows) as position:
         for sweep in kernel.sweeps:
@@ -149,7 +157,7 @@ def _write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
         with f.loop(0, words.size(sums.shape[-2])) as place:
             SweepWriter(words, target, _filling(sums, start), [*position, place]).write(*columns)
         with _positions(words, words.size(0), words.size(sizes.product(reduced)), reduced) as inner:
-            SweepWriter(words, target, sweep, position + inner, True).write(*columns)
+            SweepWriter(words, target, sweep, position + inner, Walk.SUMS).write(*columns)
         if sums is not kernel.target:
             copy = _filling(kernel.target, Op("load", dtype, (), sums))
             SweepWriter(words, target, copy, [*position, words.size(0)]).write(*columns)

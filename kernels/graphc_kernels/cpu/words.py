@@ -9,7 +9,7 @@ from graphc.program.memory import Buffer, View
 from graphc.program.program import Loop
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Type, Value
 
-_SPARE_BYTES = 128  # the widest vector
+_SPARE_BYTES = 256  # the widest vector
 
 
 class Address(NamedTuple):
@@ -36,6 +36,7 @@ class Words:
         self.function = function
         self.loop = loop  # the innermost one around the kernel
         self.values: dict[Word, Value] = {}
+        self.counters: dict[str, Value] = {}  # of a loop that the function runs itself
         self.locals: dict[Buffer, Value] = {}
 
     def read(self, word: Word) -> Value:
@@ -48,7 +49,16 @@ class Words:
         return self.values[word]
 
     def size(self, dim: Dim) -> Value:
-        return self.function.constant(I64, dim) if isinstance(dim, int) else self.read(dim)
+        dim, moved = self._by_counters(dim)
+        return (self.function.constant(I64, dim) if isinstance(dim, int) else self.read(dim)) + moved
+
+    def _by_counters(self, dim: Dim, scale: int = 1) -> tuple[Dim, Value | int]:
+        """`dim` with the function's own counters at 0, and `scale` times what they add to it."""
+        moved: Value | int = 0
+        for name in sorted(sizes.names(dim) & self.counters.keys()):
+            factor, dim = sizes.split_multiples(dim, sizes.named(name))
+            moved = self.counters[name] * self.size(factor * scale) + moved
+        return dim, moved
 
     def start(self, view: View) -> Value:
         """The address of a view's first element. Views of one buffer share a word where they can."""
@@ -60,4 +70,5 @@ class Words:
                 )
             return self.locals[buffer] + self.size(view.offset * itemsize)
         fixed = sizes.terms(view.offset).get((), 0)
-        return self.read(Address(buffer.root, buffer.start + view.offset - fixed)) + fixed * itemsize
+        offset, moved = self._by_counters(buffer.start + view.offset - fixed, itemsize)
+        return self.read(Address(buffer.root, offset)) + fixed * itemsize + moved

@@ -1,0 +1,144 @@
+"""Loads and stores along one row, a vector of columns at a time."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+
+from graphc.graph.dtypes import BOOL
+from graphc.graph.sizes import Dim
+from graphc.program.memory import View
+from graphc.program.program import INTEGERS, Store, Sweep
+from graphc_kernels.cpu.instructions import combine
+from graphc_kernels.cpu.ir import Type, Value
+from graphc_kernels.cpu.words import Words
+
+SHORT_STRIDES = range(2, 9)  # whole vectors and shuffles are quicker than a gather
+_AHEAD_BYTES = 2048
+_AHEAD_ROWS = 16
+
+
+class Walk(Enum):
+    """How a kernel goes through its rows."""
+
+    ROWS = "one whole row after another"
+    STRIPS = "a few columns of each row in turn"
+    SUMS = "row after row, combined into what memory holds"
+
+
+def _woven(views: Sequence[View]) -> dict[View, list[View]]:
+    """For views that between them cover consecutive elements, such as the columns of narrow rows: all, in order."""
+    free, found = set(views), dict[View, list[View]]()
+    for view in views:
+        if view.strides[-1] in SHORT_STRIDES:
+            group = [view._replace(offset=view.offset + i) for i in range(int(view.strides[-1]))]
+            if free.issuperset(group):
+                free -= set(group)
+                found |= dict.fromkeys(group, group)
+    return found
+
+
+def _storable(value: Value) -> Value:
+    return value.function.convert("zext", value, "i8") if value.type.element == "i1" else value
+
+
+class RowAccess:
+    """The memory of the row at `position`. Until `move_to` is called, only what is the same all along it."""
+
+    def __init__(self, words: Words, sweep: Sweep, position: Sequence[Value], lanes: int, walk: Walk) -> None:
+        self.words, self.f, self.width, self.lanes, self.walk = words, words.function, sweep.width, lanes, walk
+        self.starts = {view: self._row_start(view, position) for view in dict.fromkeys(sweep.views())}
+        self._woven_loads = _woven([op.detail for op in sweep.loads() if not op.args])
+        self._woven_stores = _woven([store.view for store in sweep.stores if not store.combine])
+        self.move_to(words.size(0), None)
+
+    def _row_start(self, view: View, position: Sequence[Value]) -> Value:
+        counts = view.buffer is INTEGERS
+        start = self.words.size(view.offset) if counts else self.words.start(view)
+        for index, stride in zip(position, view.strides):
+            if stride != 0:
+                start = start + index * self.words.size(stride * (1 if counts else view.buffer.dtype.itemsize))
+        return start
+
+    def move_to(self, column: Value, left: Value | None) -> None:
+        """If the vector from `column` may not be full, `left` is how many columns there still are."""
+        self._column, self._left = column, left
+        self.mask = None if left is None else self.f.first_lanes(left, self.lanes)
+        self._loaded: dict[View, list[Value]] = {}
+
+    def load(self, view: View, shift: Value | None = None) -> Value:
+        if view.buffer is INTEGERS:
+            return self._place(view, shift)[0]
+        element = "i8" if view.buffer.dtype == BOOL else Type.of(view.buffer.dtype).element
+        if view.strides[-1] in SHORT_STRIDES and shift is None:
+            value = self._load_spaced(view, element)
+        else:
+            place, lanes = self._place(view, shift)
+            self._fetch_ahead(view, place, lanes if shift is None else 0, to_write=False)
+            padded = view.buffer.role == "local" and not place.type.lanes
+            value = self.f.load(Type(element, lanes), place, self.mask if lanes and not padded else None)
+        return value.differs(0) if view.buffer.dtype == BOOL else value
+
+    def store_all(self, stores: Sequence[Store], values: Mapping[int, Value], lanes: int) -> None:
+        stored = {store.view: self.f.spread(values[store.value], lanes) for store in stores}
+        for store in stores:
+            if store.view not in self._woven_stores:
+                self._store(store, stored[store.view], None if store.shift is None else values[store.shift])
+            elif store.view == (group := self._woven_stores[store.view])[0]:
+                self._store_woven(group, [_storable(stored[view]) for view in group])
+
+    def _place(self, view: View, shift: Value | None) -> tuple[Value, int]:
+        """The address of the current columns, or one for each if they are apart; and how many they are."""
+        counts = view.buffer is INTEGERS
+        itemsize, stride = 1 if counts else view.buffer.dtype.itemsize, view.strides[-1]
+        place = self.starts[view]
+        offset = None if shift is None else shift * itemsize
+        if stride == 1 and not counts and not (offset and offset.type.lanes):
+            return place + (offset or 0) + self._column * itemsize, self.lanes
+        if stride != 0:
+            along = (self.f.sequence("i64", range(self.lanes)) + self._column) * self.words.size(stride * itemsize)
+            offset = along + (offset or 0)
+        return (place, 0) if offset is None else (place + offset, offset.type.lanes)
+
+    def _store(self, store: Store, value: Value, shift: Value | None) -> None:
+        view = store.view
+        if self.walk is Walk.SUMS:
+            value = combine(str(store.combine), self.load(view, shift), value)
+        place, lanes = self._place(view, shift)
+        self._fetch_ahead(view, place, lanes, to_write=True)
+        # A load cannot take its value from a masked store that is still in flight, and locals have room to spare.
+        padded = view.buffer.role == "local" and view.offset + self.width == view.buffer.size
+        self.f.store(_storable(value), place, self.mask if lanes and (place.type.lanes or not padded) else None)
+
+    def _pieces(self, group: list[View]) -> list[tuple[Value, Value]]:
+        """The address and the mask of each vector that the current columns of spaced views lie in."""
+        first, lanes = group[0], self.lanes
+        stride, itemsize = int(first.strides[-1]), first.buffer.dtype.itemsize
+        place = self.starts[first] + self._column * (stride * itemsize)
+        columns = self.words.size(lanes) if self._left is None else self._left.at_most(lanes)
+        count = (columns - 1) * stride + len(group)
+        return [(place + i * lanes * itemsize, self.f.first_lanes(count - i * lanes, lanes)) for i in range(stride)]
+
+    def _load_spaced(self, view: View, element: str) -> Value:
+        stride, group = int(view.strides[-1]), self._woven_loads.get(view, [view])
+        if group[0] not in self._loaded:
+            self._loaded[group[0]] = [self.f.load(Type(element, self.lanes), *piece) for piece in self._pieces(group)]
+        return self.f.picked(self._loaded[group[0]], range(group.index(view), self.lanes * stride, stride))
+
+    def _store_woven(self, group: list[View], values: list[Value]) -> None:
+        picks = [i % len(group) * self.lanes + i // len(group) for i in range(len(group) * self.lanes)]
+        for i, piece in enumerate(self._pieces(group)):
+            self.f.store(self.f.picked(values, picks[i * self.lanes : (i + 1) * self.lanes]), *piece)
+
+    def _fetch_ahead(self, view: View, place: Value, lanes: int, to_write: bool) -> None:
+        if lanes and not place.type.lanes and view.buffer.role != "local" and not (to_write and self.walk is Walk.SUMS):
+            distance = self._elements_ahead(view) * view.buffer.dtype.itemsize
+            if distance != 0:
+                self.f.prefetch(place + self.words.size(distance), 3 if to_write else 2, to_write)
+
+    def _elements_ahead(self, view: View) -> Dim:
+        """The processor's own prefetching knows nothing of steps and strips, and stops at the end of each page."""
+        if (loop := self.words.loop) is not None:
+            return loop.stride_of(view) * (-1 if loop.reverse else 1)
+        if self.walk is Walk.STRIPS:
+            return view.strides[-2] * _AHEAD_ROWS
+        shared_by_rows = not any(view.strides[:-1]) and any(size != 1 for size in view.shape[:-1])
+        return 0 if shared_by_rows else _AHEAD_BYTES // view.buffer.dtype.itemsize

@@ -1,0 +1,55 @@
+"""Rows of a few columns would leave most lanes idle, so they are unrolled, and each lane takes a row."""
+
+from graphc.graph import sizes
+from graphc.program.expressions import Numbering
+from graphc.program.fuse import MAX_KERNEL_OPS
+from graphc.program.memory import Buffer, View
+from graphc.program.program import INTEGERS, Op, RowKernel, Store, Sweep
+from graphc_kernels.cpu.access import SHORT_STRIDES
+from graphc_kernels.math import in_basic_ops
+
+_WIDEST = 8
+
+
+def across_rows(kernel: RowKernel) -> Sweep | None:
+    """All the kernel's work as one plain sweep along the last axis of its rows, if that is the quicker."""
+    widths = [sweep.width for sweep in kernel.sweeps]
+    if not kernel.rows or sizes.typical(kernel.rows[-1]) < _WIDEST or not all(w in range(_WIDEST + 1) for w in widths):
+        return None
+    sweeps = [in_basic_ops(sweep) for sweep in kernel.sweeps if sweep.stores]
+    if sum(int(sweep.width) * len(sweep.ops) for sweep in sweeps) > 2 * MAX_KERNEL_OPS:
+        return None
+    ops, written = Numbering(), dict[View, int]()
+    for sweep in sweeps:
+        earlier = {view.buffer for view in written}
+        if not all(_unroll(sweep, column, ops, written, earlier) for column in range(int(sweep.width))):
+            return None
+    stores = [Store(view, value) for view, value in written.items() if view.buffer.role != "local"]
+    turned = Sweep(kernel.rows[-1], ops.ops, stores)
+    near = (view.strides[-1] in (0, 1, *SHORT_STRIDES) or view.buffer is INTEGERS for view in turned.views())
+    return turned if all(near) else None
+
+
+def _unroll(sweep: Sweep, column: int, ops: Numbering, written: dict[View, int], earlier: set[Buffer]) -> bool:
+    """Add one column's ops and results. It fails if what an `earlier` sweep wrote cannot be found among them."""
+
+    def at_column(view: View) -> View:
+        return view.laid_out(view.shape[:-1], view.strides[:-1], column * view.strides[-1])
+
+    moved: list[int] = []
+    for op in sweep.ops:
+        op = op._replace(args=tuple(moved[arg] for arg in op.args))
+        if op.name != "load":
+            moved.append(ops.add(op))
+        elif op.detail.buffer not in earlier:
+            moved.append(ops.add(op._replace(detail=at_column(op.detail))))
+        elif at_column(op.detail) in written:
+            moved.append(written[at_column(op.detail)])
+        else:
+            return False
+    for store in sweep.stores:
+        view, value = at_column(store.view), moved[store.value]
+        if store.combine and column:
+            value = ops.add(Op(store.combine, view.buffer.dtype, (written[view], value)))
+        written[view] = value
+    return True
