@@ -176,7 +176,7 @@ def fast_weights(nn: Layers, w: Tensor, x: Tensor) -> Tensor:
     return (nn.scan(delta_rule, nn.zeros(16, 32, 32), x @ w)[1] ** 2).mean()
 
 
-@corner(x=(1_000_000,))
+@corner(x=(200_000,))
 def running_sum(nn: Layers, x: Tensor) -> Tensor:
     return (x * x).cumsum(0)
 
@@ -235,6 +235,11 @@ def small_products(nn: Layers, a: Tensor, b: Tensor) -> Tensor:
 @corner(a=(4000, 300), b=(300, 2))
 def thin_product(nn: Layers, a: Tensor, b: Tensor) -> Tensor:
     return a @ b
+
+
+@corner(x=(1, 600), w=(600, 1500), v=(600, 1500))
+def one_row(nn: Layers, x: Tensor, w: Tensor, v: Tensor) -> Tensor:
+    return nn.relu(x @ w) @ v.T
 
 
 @corner(x=(64, 5000))

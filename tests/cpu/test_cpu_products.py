@@ -9,6 +9,8 @@ from graphc_kernels.cpu.target import host
 SIZES = [
     (1, 1, 1),
     (1, 300, 70),
+    (1, 5, 131),
+    (1, 603, 1030),
     (5, 3, 2),
     (7, 129, 65),
     (25, 257, 139),
@@ -87,3 +89,16 @@ def test_deep_weights_that_threads_cut_into_parts(depth, monkeypatch):
     for rows in (1, 5, 200, 400):
         a = whole_numbers(rows, depth)
         np.testing.assert_array_equal(function(a), np.sign(a @ first) @ second)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_large_weights_that_a_loop_reads_to_and_fro(rows):
+    xs, weights = gx.input("xs", ("time", "rows", 300)), whole_numbers(300, 700)
+
+    def step(last, x):
+        y = (x + gx.sign(last)) @ gx.constant(weights)
+        return y[:, :300], y
+
+    values = whole_numbers(4, rows, 300)
+    ys = gx.compile([xs], gx.scan(step, xs[0], xs)[1])(values)
+    np.testing.assert_array_equal(ys, (values + np.sign([values[0], *ys[:-1, :, :300]])) @ weights)

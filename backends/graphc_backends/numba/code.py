@@ -29,12 +29,14 @@ class Code:
         self.phases = Phases(program, self.tiling, threads)
         self.compute, self.commit = self.phases.split(program.compute), self.phases.split(program.commit)
         self.kernels += [part for parts in self.phases.parts.values() for part in parts]
-        loops = {item: loop for loop in self.phases.inside for item in loop.body}
+        self.loop_around = {item: loop for loop in self.phases.inside for item in loop.body}
         scalar = list(filter(is_scalar, self.phases.inside))
         inlined = set(kernels(scalar))
         written = [k for k in self.kernels if isinstance(k, RowKernel | ColumnKernel) and k not in inlined]
         writer = ModuleWriter(self.target)
-        self.routines: dict[Item, Routine] = {item: writer.add(item, loops.get(item)) for item in (*written, *scalar)}
+        self.routines: dict[Item, Routine] = {
+            item: writer.add(item, self.loop_around.get(item)) for item in (*written, *scalar)
+        }
         self.text = writer.text()
         self.library = Library.of(self.text)
         for kernel in self.kernels:

@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
+from graphc.graph.sizes import Dim
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Loop, Product, kernels
 from graphc_backends.numba import costs, partials
 from graphc_backends.numba import layout as at
 from graphc_backends.numba.assembler import Assembler
 from graphc_backends.numba.phases import Pack, Phase
-from graphc_kernels.cpu.products import Operands
+from graphc_kernels.cpu.products import Method, Operands
 from graphc_kernels.cpu.tiles import TILE_ROWS
 from graphc_kernels.cpu.words import Address, Word
 
@@ -89,7 +90,7 @@ class PlanWriter:
         products = [k for k in kernels(phase.items) if isinstance(k, Product) and len(k.out.shape) == 2]
         if not products:
             return rows, 1, 0 if rows < threads else costs.task_count(work, threads, rows)
-        weights = sum(self.value(sizes.product(k.b.shape)) * k.b.buffer.dtype.itemsize for k in products)
+        weights = sum(map(self.weight_bytes, products))
         least = 3 * TILE_ROWS if weights > _CACHED_WEIGHTS else 2  # every thread reads all the weights
         if threads > 1 and rows < threads * least:
             return 0, 0, 0
@@ -151,8 +152,7 @@ class PlanWriter:
     def product(self, product: Product, threads: int | None) -> tuple[int, Sequence[Word], int]:
         a, b, dtype = product.a, product.b, product.out.buffer.dtype
         *batch, rows, columns = map(self.value, product.out.shape)
-        elements, pack = math.prod(batch), self.code.phases.pack_of.get(product)
-        packed = pack if pack is not None and self.is_packed(pack) else None
+        elements, (method, right) = math.prod(batch), self.right_operand(product)
         height, width, units = 0, 0, rows
         panel = self.code.tiling(dtype).panel_for(columns)
         if not rows * columns * elements:
@@ -161,10 +161,35 @@ class PlanWriter:
             blocks = math.ceil((threads or 1) / elements)
             height, width = costs.product_blocks(rows, columns, panel, blocks) if blocks > 1 else (rows, columns)
             units = elements * math.ceil(rows / height) * math.ceil(columns / width)
-        addresses = Address.of(a), Address(packed.packed) if packed else Address.of(b), Address.of(product.out)
+        addresses = Address.of(a), right, Address.of(product.out)
         a_strides, b_strides = ([stride * dtype.itemsize for stride in view.strides] for view in (a, b))
         (a_row, a_step), (b_step, b_column) = a_strides[-2:], b_strides[-2:]
-        sized = rows, a.shape[-1], columns, panel, int(packed is not None), height, width, len(batch)
+        sized = rows, a.shape[-1], columns, panel, int(method), self.backwards(product), height, width, len(batch)
         words: list[Word] = [*Operands[Word](*addresses, a_row, a_step, b_step, b_column, *sized)]
         words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
         return self.code.products(dtype).address("multiply"), words, units
+
+    def right_operand(self, product: Product) -> tuple[Method, Address]:
+        """One row is summed in its own order, so that choice must not depend on how many threads the plan uses."""
+        pack, method = self.code.phases.pack_of.get(product), self.unpacked_method(product)
+        if pack is not None and (pack.repeated or (self.is_packed(pack) and method is Method.from_unpacked)):
+            return Method.from_packed, Address(pack.packed)
+        return method, Address.of(product.b)
+
+    def unpacked_method(self, product: Product) -> Method:
+        a, b, tiling = product.a, product.b, self.code.tiling(product.out.buffer.dtype)
+        if self.value(a.shape[-2]) != 1 or tiling.paired:
+            return Method.from_unpacked
+        if b.strides[-1] == 1 and self.value(b.shape[-1]) > tiling.columns:  # or else a tile reads it in order
+            return Method.by_rows
+        return Method.by_columns if b.strides[-2] == a.strides[-1] == 1 else Method.from_unpacked
+
+    def backwards(self, product: Product) -> Dim:
+        """A loop's only weights, if they outgrow the cache, are read to and fro: each step starts on what is in it."""
+        loop = self.code.loop_around.get(product)
+        if loop is None or sum(isinstance(kernel, Product) for kernel in kernels([loop])) > 1:
+            return 0
+        return sizes.named(loop.parity) if self.weight_bytes(product) > _CACHED_WEIGHTS else 0
+
+    def weight_bytes(self, product: Product) -> int:
+        return self.value(sizes.product(product.b.shape)) * product.b.buffer.dtype.itemsize

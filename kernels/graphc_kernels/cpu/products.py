@@ -5,9 +5,10 @@ as `multiply` reaches it. Each element is summed in the same order however the w
 """
 
 import itertools
+from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
-from graphc_kernels.cpu import ir, packing, tiles
+from graphc_kernels.cpu import ir, one_row, packing, tiles
 from graphc_kernels.cpu.ir import I64, POINTER, Cell, Function, Value
 from graphc_kernels.cpu.tiles import TILE_ROWS, Tiling
 
@@ -18,6 +19,15 @@ _OUTER_DEPTH = 2048  # of a left operand that is rounded at once
 SCRATCH_BYTES = 1 << 20  # holds any of these blocks
 
 T = TypeVar("T")
+
+
+class Method(IntEnum):
+    """How `multiply` reads its right operand. Each names a function."""
+
+    from_unpacked = 0
+    from_packed = 1
+    by_rows = 2  # this and the next are for a left operand of one row
+    by_columns = 3
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -37,7 +47,8 @@ class Operands(NamedTuple, Generic[T]):
     depth: T
     columns: T
     panel: T
-    is_packed: T
+    method: T
+    backwards: T  # whether packed panels are taken from the last to the first
     task_rows: T
     task_columns: T
     batch_axes: T
@@ -85,16 +96,20 @@ def _from_packed(tiling: Tiling) -> Function:
     f, x, (a, b, c, rows, first, last, scratch) = _block_function()
     itemsize, group = tiling.dtype.itemsize, tiling.group
     block = rows.blocks_of(rows.blocks_of(ROW_BLOCK)).blocks_of(TILE_ROWS) * TILE_ROWS
-    c_row = x.columns * itemsize
+    c_row, final = x.columns * itemsize, last - 1 - (last - 1 - first) % x.panel
+    panel_bytes = x.panel * x.depth.blocks_of(group) * itemsize
     with f.loop(0, rows, block) as i, f.loop(0, x.depth, _OUTER_DEPTH) as top:
         count, deep = (rows - i).at_most(block), (x.depth - top).at_most(_OUTER_DEPTH)
         left, *strides = _left_operand(tiling, x, a + i * x.a_row + top * x.a_step, count, deep, scratch)
-        with f.loop(first, last, x.panel) as j, f.loop(0, deep.blocks_of(group), DEPTH_BLOCK) as k:
+        with f.loop(first, last, x.panel) as turn, f.loop(0, deep.blocks_of(group), DEPTH_BLOCK) as k:
+            j = f.select(x.backwards.differs(0), first + final - turn, turn)
             columns, steps = (last - j).at_most(x.panel), (deep.blocks_of(group) - k).at_most(DEPTH_BLOCK)
             pitch = tiling.pitch(columns)
             panel = b + j * x.depth.blocks_of(group) * itemsize + (top // group + k) * pitch
             out = c + i * c_row + j * itemsize, c_row, count, steps, columns, top + k
-            f.call("@panel", left + k * strides[1], *strides, panel, pitch, *out, panel + steps * pitch, 64, steps * 64)
+            turns_back = x.backwards.differs(0) & (k + steps >= deep.blocks_of(group))
+            ahead = panel + f.select(turns_back, 0 - k * pitch - panel_bytes, steps * pitch)
+            f.call("@panel", left + k * strides[1], *strides, panel, pitch, *out, ahead, 64, steps * 64)
     return f
 
 
@@ -132,11 +147,18 @@ def _right_operand(
     return f.select(direct, b, room), f.select(direct, x.b_step, tiling.pitch(columns))
 
 
+def _of_one_row(tiling: Tiling, method: Method) -> Function:
+    f, x, (a, b, c, _, first, last, _) = _block_function()
+    callee, pitch = ("@sum_of_rows", x.b_step) if method is Method.by_rows else ("@dot_products", x.b_column)
+    f.call(callee, a, x.a_step, b + first * x.b_column, pitch, c + first * tiling.dtype.itemsize, x.depth, last - first)
+    return f
+
+
 def _multiply(tiling: Tiling) -> Function:
     f = ir.entry_point()
     words, begin, end, scratch = f.parameters
     x, itemsize = _operands(f), tiling.dtype.itemsize
-    routine = f.select(x.is_packed.differs(0), Value(f, POINTER, "@from_packed"), Value(f, POINTER, "@from_unpacked"))
+    routine = f.load(POINTER, Value(f, POINTER, "@methods") + x.method * 8)
 
     def block(a: Value, b: Value, c: Value, top: Value, rows: Value, first: Value | int, last: Value) -> None:
         c = c + top * x.columns * itemsize
@@ -184,11 +206,15 @@ def _pack(tiling: Tiling) -> Function:
     return f
 
 
+def _table(name: str, functions: list[str]) -> str:
+    return f"@{name} = internal constant [{len(functions)} x ptr] [{', '.join(f'ptr @{each}' for each in functions)}]"
+
+
 def module(tiling: Tiling) -> str:
     """It exports `multiply` and `pack`."""
     shapes = itertools.product(range(1, TILE_ROWS + 1), range(1, tiling.vectors + 1))
     inner = {f"tile{rows}x{vectors}": tiles.tile(tiling, rows, vectors) for rows, vectors in shapes}
-    table = f"@tiles = internal constant [{len(inner)} x ptr] [{', '.join(f'ptr @{name}' for name in inner)}]"
+    tables = [_table("tiles", [*inner]), _table("methods", [method.name for method in Method])]
     inner |= {
         "pack_panel": packing.pack_panel(tiling),
         "pack_tiles": packing.pack_tiles(tiling),
@@ -196,8 +222,12 @@ def module(tiling: Tiling) -> str:
         "panel": _panel(tiling),
         "from_packed": _from_packed(tiling),
         "from_unpacked": _from_unpacked(tiling),
+        "sum_of_rows": one_row.sum_of_rows(tiling),
+        "dot_products": one_row.dot_products(tiling),
+        "by_rows": _of_one_row(tiling, Method.by_rows),
+        "by_columns": _of_one_row(tiling, Method.by_columns),
     }
     exported = {"$.multiply": _multiply(tiling), "$.pack": _pack(tiling)}
     definitions = [f.definition(name, "internal") for name, f in inner.items()]
     definitions += [f.definition(name) for name, f in exported.items()]
-    return ir.module([table, *definitions], [*inner.values(), *exported.values()])
+    return ir.module([*tables, *definitions], [*inner.values(), *exported.values()])
