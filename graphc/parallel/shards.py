@@ -1,7 +1,10 @@
 """A rank's part of a batch."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from graphc.errors import GraphcError
 from graphc.graph import dtypes, sizes
@@ -22,6 +25,7 @@ class Splitter:
     def __init__(self, inputs: Sequence[Tensor | Size], batch: str, index: int, parts: int) -> None:
         self._signature, self._batch, self._place = Signature(inputs, []), batch, (index, parts)
         self._size = sizes.named(batch)
+        self._keys = functools.lru_cache(self._keys_for)
 
     def axis(self, x: Tensor) -> int | None:
         if batch_axes := [axis for axis, dim in enumerate(x.shape) if self._batch in sizes.names(dim)]:
@@ -33,17 +37,24 @@ class Splitter:
     def __call__(self, positional: Sequence[Any], by_name: Mapping[str, Any]) -> list[Any]:
         inputs, values = self._signature.inputs, self._signature.arrange(positional, by_name)
         values = [_checked(item, value) for item, value in zip(inputs, values)]
-        bound = self._signature.bind([(value,) if isinstance(value, int) else value.shape for value in values])
-        rows = part(bound[self._batch], *self._place)
-        for i, item in enumerate(inputs):
+        keys = self._keys(tuple((value,) if isinstance(value, int) else value.shape for value in values))
+        return [key if isinstance(key, int) else value[key] for key, value in zip(keys, values)]
+
+    def _keys_for(self, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
+        """The index of each array's part, and the value of each size."""
+        rows = part(self._signature.bind(shapes)[self._batch], *self._place)
+        keys: list[Any] = []
+        for item, shape in zip(self._signature.inputs, shapes):
             if isinstance(item, Tensor):
-                values[i] = values[i][(*(rows if dim == self._size else slice(None) for dim in item.shape), ...)]
-            elif item == self._size:
-                values[i] = rows.stop - rows.start
-        return values
+                keys.append((*(rows if dim == self._size else slice(None) for dim in item.shape), ...))
+            else:
+                keys.append(rows.stop - rows.start if item == self._size else shape[0])
+        return keys
 
 
 def _checked(item: Tensor | Size, value: Any) -> Any:
     if isinstance(item, Size):
         return size_argument(value, repr(item))
+    if type(value) is np.ndarray and value.dtype == item.dtype:
+        return value
     return dtypes.convert(value, item.dtype, f"the input {item.name!r} (declared at {item.source})")
