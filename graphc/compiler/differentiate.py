@@ -29,12 +29,17 @@ from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT, VJP
 def expansion() -> Rule:
     """The rule that expands gradients. The driver works from the leaves up, so the innermost go first."""
     expanded: dict[Tensor, list[Tensor]] = {}
+    places: dict[Tensor, int] = {}  # in one order, inputs first, so that no request walks the graph before it again
 
     def differentiate(node: Tensor) -> Tensor:
         (request,) = node.inputs
         if request not in expanded:
             count, inputs = request.attrs["count"], request.inputs
-            expanded[request] = _vjp(inputs[:count], inputs[count : 2 * count], inputs[2 * count :])
+            for each in walk.nodes(inputs, lambda x: x not in places):
+                places[each] = len(places)
+            first = min(places[x] for x in inputs[2 * count :])  # nothing before it can depend on what is asked for
+            order = schedule(inputs[:count], done=lambda x: places[x] < first and x.free <= request.free)
+            expanded[request] = _vjp(order, inputs[:count], inputs[count : 2 * count], inputs[2 * count :])
         position: int = node.attrs["position"]
         return expanded[request][position]
 
@@ -68,8 +73,7 @@ def _target(gradient: Tensor) -> Tensor:
     return gradient.inputs[0].inputs[len(_question(gradient)) + position]
 
 
-def _vjp(outputs: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor]) -> list[Tensor]:
-    order = schedule(outputs, since=min(x.serial for x in wrt))  # nothing older can depend on `wrt`
+def _vjp(order: Schedule, outputs: Sequence[Tensor], seeds: Sequence[Tensor], wrt: Sequence[Tensor]) -> list[Tensor]:
     active = set(wrt)
     _spread_activity(order, active)
     backward = _Backward(active)

@@ -19,8 +19,8 @@ from graphc.primitives.reductions import SUM
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE
 
 
-def hoisting() -> Rule:
-    """The rule for one pass. It remembers what it has batched, or a deep body would take quadratic time."""
+def batching() -> tuple[Rule, ...]:
+    """Rules for one pass. They remember what they have batched, or a deep body would take quadratic time."""
     known: dict[Tensor, dict[Tensor, Tensor]] = defaultdict(dict)
 
     @rule(MATMUL, TAKE)
@@ -30,7 +30,15 @@ def hoisting() -> Rule:
         whole = None if step is None else for_all_steps(node, step, known[step])
         return None if step is None or whole is None else AT(whole, step)
 
-    return hoist
+    @rule(STACK)
+    def stack_without_loop(node: Tensor) -> Tensor | None:
+        """An output that needs no carry needs no loop. This is what vectorises `vmap`."""
+        loop, value = Loop.of(node.inputs[0]), node.inputs[1]
+        if level(value) < loop.scope:
+            return views.broadcast(value, node.shape)
+        return None if own_step(value) is None else for_all_steps(value, loop.step, known[loop.step])
+
+    return hoist, stack_without_loop
 
 
 @rule(BROADCAST)
@@ -45,15 +53,6 @@ def hoist_before_broadcast(node: Tensor) -> Tensor | None:
     step = None if source.op in (AT, ARGUMENT) else own_step(value)
     whole = None if step is None else for_all_steps(value, step)
     return None if step is None or whole is None else views.broadcast(AT(whole, step), node.shape)
-
-
-@rule(STACK)
-def stack_without_loop(node: Tensor) -> Tensor | None:
-    """An output that needs no carry needs no loop. This is what vectorises `vmap`."""
-    loop, value = Loop.of(node.inputs[0]), node.inputs[1]
-    if level(value) < loop.scope:
-        return views.broadcast(value, node.shape)
-    return None if own_step(value) is None else for_all_steps(value, loop.step)
 
 
 @rule(STACK)
@@ -157,7 +156,6 @@ def drop_dead_carries(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
 
 
 RULES: tuple[Rule, ...] = (
-    stack_without_loop,
     view_after_stacking,
     accumulator_is_total,
     total_of_invariant,

@@ -19,7 +19,7 @@ _SPLIT = (*_SIMPLIFY, product_rules.put_weights_on_the_right, product_rules.spli
 
 
 def _moves() -> tuple[Rule, ...]:
-    return *_SIMPLIFY, product_rules.one_hot_product_is_lookup, loop_rules.hoisting(), *loop_rules.RULES
+    return *_SIMPLIFY, product_rules.one_hot_product_is_lookup, *loop_rules.batching(), *loop_rules.RULES
 
 
 def run_passes(

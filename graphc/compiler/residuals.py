@@ -6,7 +6,7 @@ from graphc.compiler.schedule import Region
 from graphc.graph import walk
 from graphc.graph.tensor import Tensor
 from graphc.primitives.lookups import TAKE
-from graphc.primitives.loops import AT, STACK, instantiate, level
+from graphc.primitives.loops import AT, STACK, instantiate, scope_of
 from graphc.primitives.markers import GATE, MARK, STOP_GRADIENT
 
 
@@ -22,7 +22,7 @@ def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -
     declared = set(forward)
 
     def in_body(node: Tensor) -> bool:
-        return level(node) >= loop.scope
+        return any(scope_of(argument) == loop.scope for argument in node.free)
 
     def is_forward(node: Tensor) -> bool:
         return node in declared or (node.op.kind == "loop" and node.inputs[0] in inner_loops)

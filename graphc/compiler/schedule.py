@@ -1,7 +1,7 @@
 """Putting the nodes of one level of a graph in order, with each loop as a single item."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from graphc.graph import walk
@@ -33,14 +33,11 @@ class Schedule:
     captured: list[Tensor]  # what the items read from further out
 
 
-def schedule(outputs: Sequence[Tensor], scope: int = 0, since: int = 0) -> Schedule:
-    """The work for `outputs` that belongs in `scope`, inputs first.
-
-    Nodes outside all loops count as done if their serial is below `since`.
-    """
+def schedule(outputs: Sequence[Tensor], scope: int = 0, done: Callable[[Tensor], bool] = lambda _: False) -> Schedule:
+    """The work for `outputs` that belongs in `scope` and is not `done`, inputs first."""
 
     def inside(node: Tensor) -> bool:
-        return level(node) >= scope and (node.serial >= since or bool(node.free))
+        return level(node) >= scope and not done(node)
 
     results: dict[tuple[Tensor, int], list[Tensor]] = defaultdict(list)
     for node in walk.nodes(outputs, inside):

@@ -44,9 +44,10 @@ def _after_loop(header: Tensor, results: Sequence[Tensor], differentiated: set[T
     stacks = {x: AT(STACK(header, x), loop.step) for x in stacked}
     values = walk.replace([result.inputs[1] for result in results], stacks, tail.__contains__)
     sunk: dict[Tensor, Tensor] = {}
+    known: dict[Tensor, Tensor] = {}
     # Inner loops are copied: the originals may have to run before this loop, and the copies run after it.
     for result, value in zip(results, instantiate(values, {loop.step: loop.step})):
-        if (whole := for_all_steps(value, loop.step)) is None:
+        if (whole := for_all_steps(value, loop.step, known)) is None:
             return {}
         sunk[result] = whole if result.op is STACK else gx.sum(whole, 0, whole.dtype)
     return sunk

@@ -108,7 +108,7 @@ def test_every_rule_has_an_example():
     modules = (differentiate, layout_rules, loop_rules, product_rules, simplify, sinking, stabilise)
     members = [each for module in modules for name, each in vars(module).items() if not name.startswith("_")]
     rules = [each for each in members if isinstance(each, Rule)]
-    rules += [differentiate.expansion(), simplify.expansion(()), loop_rules.hoisting()]
+    rules += [differentiate.expansion(), simplify.expansion(()), *loop_rules.batching()]
     surveys = [
         each
         for each in members
