@@ -124,6 +124,16 @@ def garch(nn: Layers, w: Tensor, returns: Tensor) -> Tensor:
     return (nn.xp.log(variances) + returns**2 / variances).mean()
 
 
+@corner((4, 4), (4, 2), seen=(1000, 2))
+def linear_filter(nn: Layers, move: Tensor, observe: Tensor, seen: Tensor) -> Tensor:
+    def update(state: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        state = 0.5 * state @ move
+        error = y - state @ observe
+        return state + 0.1 * observe @ error, error
+
+    return (nn.scan(update, nn.zeros(4), seen)[1] ** 2).mean()
+
+
 @corner((2, 32), (32, 2), path=(100, 16, 2))
 def neural_ode(nn: Layers, w1: Tensor, w2: Tensor, path: Tensor) -> Tensor:
     def slope(y: Tensor) -> Tensor:

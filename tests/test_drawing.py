@@ -27,8 +27,8 @@ def texts(drawing):
 @pytest.fixture
 def rnn():
     tokens = gx.input("tokens", ("time", "batch"), "int32")
-    table, w = gx.param(np.ones((5, 4)), "table"), gx.param(np.eye(4), "W")
-    _, hs = gx.scan(lambda h, x: (gx.tanh(h @ w + x),) * 2, gx.zeros((tokens.shape[1], 4)), table[tokens])
+    table, w = gx.param(np.ones((5, 6)), "table"), gx.param(np.eye(6), "W")
+    _, hs = gx.scan(lambda h, x: (gx.tanh(h @ w + x),) * 2, gx.zeros((tokens.shape[1], 6)), table[tokens])
     return tokens, hs
 
 

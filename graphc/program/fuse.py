@@ -108,6 +108,7 @@ class Block:
             return False
         small = not draft.kernel.rows and all(sizes.typical(s.width) <= _NARROW for s in [fitted, *draft.kernel.sweeps])
         shares = any(load.detail.buffer in draft.read for load in sweep.loads() if any(load.detail.strides))
+        shares |= sweep.stores[0].view.buffer in draft.stores  # the parts of a concatenation
         earliest = draft.earliest_place(fitted) if related or shares or small or self.in_loop else None
         if earliest is None:
             return False

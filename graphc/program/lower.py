@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from graphc.runtime.backend import Step
 
 _MAX_INLINED = 40
+_FEW_TERMS = 5  # a product with fewer does less work than it takes to set up
 _FEW_COLUMNS = 5  # fewer than this would leave most lanes of a product idle
 _DEEP = 64  # from here, adding up the lanes of a dot product costs little
 
@@ -162,8 +164,10 @@ class _Lowering:
         *batch, rows, depth = a.shape
         if depth == 0:
             return Expr("literal", node.dtype, detail=0.0)
-        if depth == 1:  # an outer product
-            return self.maybe_store(node, _multiplied(a, b, node.shape))
+        if depth in range(_FEW_TERMS):  # outer products are elementwise work, which fuses
+            terms = [(a.sliced(node.ndim - 1, k, 1, 1), b.sliced(node.ndim - 2, k, 1, 1)) for k in range(int(depth))]
+            products = [_multiplied(*pair, node.shape) for pair in terms]
+            return self.maybe_store(node, functools.reduce(lambda x, y: Expr("add", x.dtype, [x, y]), products))
         columns, contiguous = node.shape[-1], a.strides[-1] == 1 or rows == 1
         if contiguous and (columns == 1 or (columns in range(_FEW_COLUMNS) and sizes.typical(depth) >= _DEEP)):
             return self.dot_products(a, b, node)

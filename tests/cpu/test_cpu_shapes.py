@@ -1,4 +1,4 @@
-"""Shapes that have code of their own: narrow rows, thin products, scalar loops."""
+"""Shapes that have code of their own: narrow rows, transposes, thin products, scalar loops."""
 
 import numpy as np
 import pytest
@@ -35,6 +35,27 @@ def test_a_bad_label_is_found_among_narrow_rows():
     function = gx.compile([logits, labels], gx.losses.cross_entropy(logits, labels, reduction="none"))
     with pytest.raises(gx.OutOfRangeError, match="7"):
         function(normal(19, 3), [0] * 18 + [7])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("float32", "columns"), ("float64", "columns"), ("int32", 12), ("float32", 23)]
+)
+def test_operands_that_are_read_down_their_columns(dtype, width):
+    x, y = gx.input("x", (2, width, "rows"), dtype), gx.input("y", (2, "rows", width), dtype)
+    outputs = [x.mT, x[0].T * y + x.mT.astype("float64"), gx.where((x > 0).mT, y, x[:, ::-1].mT)]
+    shapes = [
+        (rows, columns if width == "columns" else width) for rows, columns in [(1, 1), (16, 32), (5, 47), (1003, 9)]
+    ]
+    agree(
+        [x, y], outputs, *([(9 * normal(2, *each)).astype(dtype) for each in (shape[::-1], shape)] for shape in shapes)
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 4, 7, 3001])
+def test_short_rows_that_are_done_a_few_at_a_time(rows):
+    x = gx.input("x", (3, "rows", 21))
+    joined = gx.concat([gx.softmax(x[:, ::-1]), x[..., :2], gx.nn.LayerNorm(21)(x)], axis=-1)
+    agree([x], [joined, gx.logsumexp(joined, -1)], [normal(3, rows, 21)])
 
 
 @pytest.mark.parametrize("columns", [1, 2, 4, 5, 9])

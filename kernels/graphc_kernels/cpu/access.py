@@ -1,7 +1,6 @@
 """Loads and stores along one row, a vector of columns at a time."""
 
 from collections.abc import Mapping, Sequence
-from enum import Enum
 
 from graphc.graph.dtypes import BOOL
 from graphc.graph.sizes import Dim
@@ -13,18 +12,9 @@ from graphc_kernels.cpu.words import Words
 
 SHORT_STRIDES = range(2, 9)  # whole vectors and shuffles are quicker than a gather
 _AHEAD_BYTES = 2048
-_AHEAD_ROWS = 16
 
 
-class Walk(Enum):
-    """How a kernel goes through its rows."""
-
-    ROWS = "one whole row after another"
-    STRIPS = "a few columns of each row in turn"
-    SUMS = "row after row, combined into what memory holds"
-
-
-def _woven(views: Sequence[View]) -> dict[View, list[View]]:
+def woven(views: Sequence[View]) -> dict[View, list[View]]:
     """For views that between them cover consecutive elements, such as the columns of narrow rows: all, in order."""
     free, found = set(views), dict[View, list[View]]()
     for view in views:
@@ -43,20 +33,13 @@ def _storable(value: Value) -> Value:
 class RowAccess:
     """The memory of the row at `position`. Until `move_to` is called, only what is the same all along it."""
 
-    def __init__(self, words: Words, sweep: Sweep, position: Sequence[Value], lanes: int, walk: Walk) -> None:
-        self.words, self.f, self.width, self.lanes, self.walk = words, words.function, sweep.width, lanes, walk
-        self.starts = {view: self._row_start(view, position) for view in dict.fromkeys(sweep.views())}
-        self._woven_loads = _woven([op.detail for op in sweep.loads() if not op.args])
-        self._woven_stores = _woven([store.view for store in sweep.stores if not store.combine])
+    def __init__(self, words: Words, sweep: Sweep, position: Sequence[Value], lanes: int, accumulates: bool) -> None:
+        self.words, self.f, self.width, self.lanes = words, words.function, sweep.width, lanes
+        self.accumulates = accumulates
+        self.starts = {view: words.row_start(view, position) for view in dict.fromkeys(sweep.views())}
+        self._woven_loads = woven([op.detail for op in sweep.loads() if not op.args])
+        self._woven_stores = woven([store.view for store in sweep.stores if not store.combine])
         self.move_to(words.size(0), None)
-
-    def _row_start(self, view: View, position: Sequence[Value]) -> Value:
-        counts = view.buffer is INTEGERS
-        start = self.words.size(view.offset) if counts else self.words.start(view)
-        for index, stride in zip(position, view.strides):
-            if stride != 0:
-                start = start + index * self.words.size(stride * (1 if counts else view.buffer.dtype.itemsize))
-        return start
 
     def move_to(self, column: Value, left: Value | None) -> None:
         """If the vector from `column` may not be full, `left` is how many columns there still are."""
@@ -100,7 +83,7 @@ class RowAccess:
 
     def _store(self, store: Store, value: Value, shift: Value | None) -> None:
         view = store.view
-        if self.walk is Walk.SUMS:
+        if self.accumulates:
             value = combine(str(store.combine), self.load(view, shift), value)
         place, lanes = self._place(view, shift)
         self._fetch_ahead(view, place, lanes, to_write=True)
@@ -129,16 +112,14 @@ class RowAccess:
             self.f.store(self.f.picked(values, picks[i * self.lanes : (i + 1) * self.lanes]), *piece)
 
     def _fetch_ahead(self, view: View, place: Value, lanes: int, to_write: bool) -> None:
-        if lanes and not place.type.lanes and view.buffer.role != "local" and not (to_write and self.walk is Walk.SUMS):
+        if lanes and not place.type.lanes and view.buffer.role != "local" and not (to_write and self.accumulates):
             distance = self._elements_ahead(view) * view.buffer.dtype.itemsize
             if distance != 0:
                 self.f.prefetch(place + self.words.size(distance), 3 if to_write else 2, to_write)
 
     def _elements_ahead(self, view: View) -> Dim:
-        """The processor's own prefetching knows nothing of steps and strips, and stops at the end of each page."""
+        """The processor's own prefetching knows nothing of steps, and stops at the end of each page."""
         if (loop := self.words.loop) is not None:
             return loop.stride_of(view) * (-1 if loop.reverse else 1)
-        if self.walk is Walk.STRIPS:
-            return view.strides[-2] * _AHEAD_ROWS
         shared_by_rows = not any(view.strides[:-1]) and any(size != 1 for size in view.shape[:-1])
         return 0 if shared_by_rows else _AHEAD_BYTES // view.buffer.dtype.itemsize

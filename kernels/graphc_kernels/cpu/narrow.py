@@ -5,7 +5,7 @@ from graphc.program.expressions import Numbering
 from graphc.program.fuse import MAX_KERNEL_OPS
 from graphc.program.memory import Buffer, View
 from graphc.program.program import INTEGERS, Op, RowKernel, Store, Sweep
-from graphc_kernels.cpu.access import SHORT_STRIDES
+from graphc_kernels.cpu.access import SHORT_STRIDES, woven
 from graphc_kernels.math import in_basic_ops
 
 _WIDEST = 8
@@ -27,7 +27,9 @@ def across_rows(kernel: RowKernel) -> Sweep | None:
     stores = [Store(view, value) for view, value in written.items() if view.buffer.role != "local"]
     turned = Sweep(kernel.rows[-1], ops.ops, stores)
     near = (view.strides[-1] in (0, 1, *SHORT_STRIDES) or view.buffer is INTEGERS for view in turned.views())
-    return turned if all(near) else None
+    stored = [store.view for store in stores]
+    scattered = {view for view in stored if view.strides[-1] != 1} - woven(stored).keys()
+    return turned if all(near) and not scattered else None
 
 
 def _unroll(sweep: Sweep, column: int, ops: Numbering, written: dict[View, int], earlier: set[Buffer]) -> bool:

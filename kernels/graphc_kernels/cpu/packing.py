@@ -2,6 +2,7 @@
 
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Type, Value
 from graphc_kernels.cpu.tiles import TILE_ROWS, Tiling
+from graphc_kernels.cpu.transposes import transposed
 
 
 def _rounded(first: Value, second: Value, picks: list[int]) -> Value:
@@ -50,19 +51,10 @@ def pack_panel(tiling: Tiling) -> Function:
     with f.when(by_columns), f.loop(0, columns, lanes) as j, f.loop(0, steps, lanes) as k:
         top = k * tiling.group
         starts = [b + (j + i).at_most(columns - 1) * column_step + top * itemsize for i in range(lanes)]
-        block = _transposed([_along(tiling, start, lanes * itemsize, depth - top) for start in starts])
+        block = transposed([_along(tiling, start, lanes * itemsize, depth - top) for start in starts])
         for i in reversed(range(lanes)):  # rows past the end land on the last one, which is written after them
             f.store(block[i], packed + (k + i).at_most(steps - 1) * pitch + j * itemsize)
     return f
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Interleaving the two halves of a square, log2(n) times over, transposes it."""
-    f, n = rows[0].function, len(rows)
-    low, high = ([start + i // 2 + i % 2 * n for i in range(n)] for start in (0, n // 2))
-    for _ in range(n.bit_length() - 1):
-        rows = [f.shuffle(rows[i], rows[i + n // 2], picks) for i in range(n // 2) for picks in (low, high)]
-    return rows
 
 
 def pack_tiles(tiling: Tiling) -> Function:

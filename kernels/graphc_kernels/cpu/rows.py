@@ -10,17 +10,18 @@ from graphc.primitives.reductions import identity
 from graphc.program.expressions import reshaped
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, Loop, Op, RowKernel, Store, Sweep
-from graphc_kernels.cpu import ir, scalar_loops
-from graphc_kernels.cpu.access import Walk
+from graphc_kernels.cpu import ir, scalar_loops, transposes
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Value
 from graphc_kernels.cpu.narrow import across_rows
 from graphc_kernels.cpu.sweep import SweepWriter
 from graphc_kernels.cpu.target import Target
-from graphc_kernels.cpu.words import Word, Words
+from graphc_kernels.cpu.words import Word, Words, room_for
 
 _COLUMNS_PER_UNIT = 32
 _WIDEST_LOCAL_SUM = 2048
-_TRANSPOSED_COLUMNS = 32
+_SHORT_ROW = 256
+_BLOCK_ROWS = 4
+_BLOCK_BYTES = 24 * 1024  # of locals, which must stay in the first cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,17 +90,13 @@ def _runs(f: Function, begin: Value, end: Value, size: Value) -> Iterator[tuple[
 
 
 @contextmanager
-def _positions(words: Words, begin: Value, end: Value, shape: Shape) -> Iterator[list[Value]]:
-    """Each index of `shape` in a flat range. Only the outer axes cost divisions."""
-    f = words.function
+def _stretches(words: Words, begin: Value, end: Value, shape: Shape) -> Iterator[tuple[list[Value], Value, Value]]:
+    """A flat range of `shape`, as runs along its last axis: the position on the others, the first and the last."""
     if len(shape) < 2:
-        with f.loop(begin, end) as flat:
-            yield [flat][: len(shape)]
+        yield [], begin, end
         return
-    with f.when(begin < end), _runs(f, begin, end, words.size(shape[-1])) as (outer, first, last):
-        position = _unravel(words, outer, shape[:-1])
-        with f.loop(first, last) as inner:
-            yield [*position, inner]
+    with words.function.when(begin < end), _runs(words.function, begin, end, words.size(shape[-1])) as (outer, *run):
+        yield _unravel(words, outer, shape[:-1]), run[0], run[1]
 
 
 def _as_one_row(kernel: RowKernel) -> Sweep | None:
@@ -108,32 +105,39 @@ def _as_one_row(kernel: RowKernel) -> Sweep | None:
     return reshaped(kernel.sweeps[0], (count,)) if kernel.is_plain and kernel.rows and count != 1 else None
 
 
-def _transposes(kernel: RowKernel) -> bool:
-    strides = [load.detail.strides for load in kernel.sweeps[0].loads()]
-    return kernel.is_plain and any(each[-2:-1] == (1,) and each[-1] not in (0, 1) for each in strides)
-
-
 def _write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
-    f, rows = words.function, sizes.product(kernel.rows)
-    _, begin, end, _ = f.parameters
+    _, begin, end, _ = words.function.parameters
     if (flat := _as_one_row(kernel)) is not None:
         SweepWriter(words, target, flat, []).write(begin, end)
         return flat.width
-    if (turned := across_rows(kernel)) is not None:
-        with f.when(begin < end), _runs(f, begin, end, words.size(turned.width)) as (outer, first, last):
-            SweepWriter(words, target, turned, _unravel(words, outer, kernel.rows[:-1])).write(first, last)
-        return rows
-    if _transposes(kernel):  # in strips, so that each line that is read serves many rows
-        width = words.size(kernel.sweeps[0].width)
-        with f.loop(0, width, _TRANSPOSED_COLUMNS) as first, _positions(words, begin, end, kernel.rows) as position:
-            last = (first + _TRANSPOSED_COLUMNS).at_most(width)
-            SweepWriter(words, target, kernel.sweeps[0], position, Walk.STRIPS).write(first, last)
-        return rows
-    with _positions(words, begin, end, kernel.rows) as position:
-        for sweep in kernel.sweeps:
-            if sweep.stores:
-                SweepWriter(words, target, sweep, position).write()
-    return rows
+    with _stretches(words, begin, end, kernel.rows) as (outer, first, last):
+        if (turned := across_rows(kernel)) is not None:
+            SweepWriter(words, target, turned, outer).write(first, last)
+        elif transposes.read_across(kernel):
+            transposes.write_in_squares(words, target, kernel, outer, first, last)
+        else:
+            _write_sweeps(words, target, kernel, outer, first, last)
+    return sizes.product(kernel.rows)
+
+
+def _write_sweeps(
+    words: Words, target: Target, kernel: RowKernel, outer: Sequence[Value], first: Value, last: Value
+) -> None:
+    """In a short row each sweep waits for the last one's sum. So it does several rows, which need not wait."""
+    f, sweeps = words.function, [sweep for sweep in kernel.sweeps if sweep.stores]
+    buffers = dict.fromkeys(view.buffer for sweep in sweeps for view in sweep.views() if view.buffer.role == "local")
+    short = all(isinstance(sweep.width, int) and sweep.width <= _SHORT_ROW for sweep in sweeps)
+    if not kernel.rows or len(sweeps) == 1 or not short or _BLOCK_ROWS * sum(map(room_for, buffers)) > _BLOCK_BYTES:
+        with f.loop(first, last) as row:
+            for sweep in sweeps:
+                SweepWriter(words, target, sweep, [*outer, row][: len(kernel.rows)]).write()
+        return
+    rooms = {buffer: f.reserve(ir.Type("i8"), _BLOCK_ROWS * room_for(buffer)) for buffer in buffers}
+    with f.loop(first, last, _BLOCK_ROWS) as top:
+        for sweep in sweeps:
+            with f.loop(top, (top + _BLOCK_ROWS).at_most(last)) as row:
+                words.locals = {buffer: room + (row - top) * room_for(buffer) for buffer, room in rooms.items()}
+                SweepWriter(words, target, sweep, [*outer, row]).write()
 
 
 def _write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
@@ -156,8 +160,10 @@ def _write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
         position = _unravel(words, kept, kernel.kept)
         with f.loop(0, words.size(sums.shape[-2])) as place:
             SweepWriter(words, target, _filling(sums, start), [*position, place]).write(*columns)
-        with _positions(words, words.size(0), words.size(sizes.product(reduced)), reduced) as inner:
-            SweepWriter(words, target, sweep, position + inner, Walk.SUMS).write(*columns)
+        every = _stretches(words, words.size(0), words.size(sizes.product(reduced)), reduced)
+        with every as (outer, start_row, stop_row), f.loop(start_row, stop_row) as index:
+            inner = [*outer, index][: len(reduced)]
+            SweepWriter(words, target, sweep, position + inner, accumulates=True).write(*columns)
         if sums is not kernel.target:
             copy = _filling(kernel.target, Op("load", dtype, (), sums))
             SweepWriter(words, target, copy, [*position, words.size(0)]).write(*columns)

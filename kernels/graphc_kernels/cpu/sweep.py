@@ -6,7 +6,7 @@ from graphc.graph.dtypes import FLOAT32, FLOAT64
 from graphc.primitives.reductions import identity
 from graphc.program.program import Op, Store, Sweep
 from graphc_kernels.cpu import libm
-from graphc_kernels.cpu.access import RowAccess, Walk
+from graphc_kernels.cpu.access import RowAccess
 from graphc_kernels.cpu.instructions import cast, combine, combine_lanes, compute
 from graphc_kernels.cpu.ir import I64, VOID, Cell, Type, Value
 from graphc_kernels.cpu.target import Target
@@ -16,7 +16,7 @@ from graphc_kernels.math import LIBRARY, in_basic_ops
 _LONGEST_NARROW_SUM = 2048  # up to here, the lanes alone block a float32 sum well enough
 
 
-def _lanes_for(sweep: Sweep, target: Target) -> int:
+def lanes_for(sweep: Sweep, target: Target) -> int:
     """A short row is one vector, of which LLVM makes as many registers as it takes."""
     floats = {op.dtype for op in sweep.ops if op.dtype.kind == "f"}
     lanes = target.vector_bytes // (8 if floats == {FLOAT64} else 4)
@@ -26,14 +26,17 @@ def _lanes_for(sweep: Sweep, target: Target) -> int:
 
 
 class SweepWriter:
-    """Writes the code for the row at `position`. Values that are the same all along it are computed once."""
+    """Writes the code for the row at `position`. Values that are the same all along it are computed once.
+
+    A store that combines reduces along the row, or into what memory holds if `accumulates`.
+    """
 
     def __init__(
-        self, words: Words, target: Target, sweep: Sweep, position: Sequence[Value], walk: Walk = Walk.ROWS
+        self, words: Words, target: Target, sweep: Sweep, position: Sequence[Value], accumulates: bool = False
     ) -> None:
         self.words, self.f, self.target = words, words.function, target
-        self.sweep, self.lanes = in_basic_ops(sweep), _lanes_for(sweep, target)
-        self.memory = RowAccess(words, self.sweep, position, self.lanes, walk)
+        self.sweep, self.lanes = in_basic_ops(sweep), lanes_for(sweep, target)
+        self.memory = RowAccess(words, self.sweep, position, self.lanes, accumulates)
         self.values: dict[int, Value] = {}
 
     def write(self, start: Value | int = 0, stop: Value | None = None) -> None:
@@ -42,7 +45,7 @@ class SweepWriter:
         if stop is None and width == 1:
             self.memory.store_all(self.sweep.stores, self.values, 0)
             return
-        reducing = [store for store in self.sweep.stores if store.combine and self.memory.walk is not Walk.SUMS]
+        reducing = [store for store in self.sweep.stores if store.combine and not self.memory.accumulates]
         sums = {store: self._new_sum(store) for store in reducing}
         if stop is None and isinstance(width, int) and width <= self.lanes:  # with no loop, locals become registers
             self._vector(self.words.size(0), None if width == self.lanes else self.words.size(width), varying, sums)

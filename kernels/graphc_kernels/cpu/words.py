@@ -1,12 +1,13 @@
 """The 64-bit words that a generated function reads its addresses and sizes from."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
 from graphc.program.memory import Buffer, View
-from graphc.program.program import Loop
+from graphc.program.program import INTEGERS, Loop
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Type, Value
 
 _SPARE_BYTES = 256  # the widest vector
@@ -27,6 +28,11 @@ class Address(NamedTuple):
 # A Failure stands for the address of a record: the address of the status word, then a value and a limit.
 # The first check that fails fills in its record, and points the status word to it.
 Word: TypeAlias = Dim | Address | Failure
+
+
+def room_for(local: Buffer) -> int:
+    """Bytes: whole cache lines, with a vector to spare."""
+    return (sizes.typical(local.size) * local.dtype.itemsize + _SPARE_BYTES + 63) // 64 * 64
 
 
 class Words:
@@ -65,10 +71,17 @@ class Words:
         buffer, itemsize = view.buffer, view.buffer.dtype.itemsize
         if buffer.role == "local":
             if buffer not in self.locals:
-                self.locals[buffer] = self.function.reserve(
-                    Type("i8"), sizes.typical(buffer.size) * itemsize + _SPARE_BYTES
-                )
+                self.locals[buffer] = self.function.reserve(Type("i8"), room_for(buffer))
             return self.locals[buffer] + self.size(view.offset * itemsize)
         fixed = sizes.terms(view.offset).get((), 0)
         offset, moved = self._by_counters(buffer.start + view.offset - fixed, itemsize)
         return self.read(Address(buffer.root, offset)) + fixed * itemsize + moved
+
+    def row_start(self, view: View, position: Sequence[Value]) -> Value:
+        """The address of the row at `position`; in `INTEGERS`, its first number."""
+        counts = view.buffer is INTEGERS
+        start = self.size(view.offset) if counts else self.start(view)
+        for index, stride in zip(position, view.strides):
+            if stride != 0:
+                start = start + index * self.size(stride * (1 if counts else view.buffer.dtype.itemsize))
+        return start
