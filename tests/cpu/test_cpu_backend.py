@@ -116,6 +116,23 @@ def test_the_plans_that_race_give_the_same_bits(monkeypatch):
         np.testing.assert_array_equal(alone, shared)
 
 
+def test_a_late_thread_takes_no_task_of_a_phase_that_has_fewer_threads(monkeypatch):
+    """That phase has no private buffers for it, so it would write over other values."""
+    monkeypatch.setattr(cores, "count", lambda: 16)
+    rng, xs = np.random.default_rng(0), gx.input("xs", (50, 2048, 64))
+    w, u = (gx.param(rng.normal(0, 0.1, (64, 64))) for _ in range(2))
+
+    def step(h, x):
+        for_many_threads = gx.tanh(x + h.mean(0))[::-1]
+        return gx.tanh(gx.tanh(for_many_threads[:64] @ w) @ u), None
+
+    executor, values = gx.compile([xs], gx.scan(step, xs[0, :64], xs)[0]).executor, rng.random(xs.shape, np.float32)
+    alone, shared = (Call(executor, PlanWriter(executor.code, {}, n, {})) for n in (1, 16))
+    expected = alone([values])
+    for _ in range(100):
+        np.testing.assert_array_equal(shared([values]), expected)
+
+
 @pytest.mark.parametrize("short", [True, False])
 def test_the_race_keeps_the_faster_plan_and_notices_a_change(monkeypatch, short):
     clock, cost = [0.0, 0.0], {"shared": 1, "alone": 1.8}

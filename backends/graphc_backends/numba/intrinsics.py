@@ -18,13 +18,14 @@ def _define(count: int, emit: Callable[..., Any], result: Any = types.int64) -> 
     def typed(*_: Any) -> Any:
         return result(*[types.int64] * count), lambda context, builder, signature, args: emit(builder, *args)
 
-    arities = [
-        lambda context: typed(),
-        lambda context, a: typed(),
-        lambda context, a, b: typed(),
-        lambda context, a, b, c, d, e: typed(),
-    ]
-    return intrinsic(arities[min(count, 3)])
+    arities = {
+        0: lambda context: typed(),
+        1: lambda context, a: typed(),
+        2: lambda context, a, b: typed(),
+        3: lambda context, a, b, c: typed(),
+        5: lambda context, a, b, c, d, e: typed(),
+    }
+    return intrinsic(arities[count])
 
 
 def _pointer(builder: Any, address: Any) -> Any:
@@ -39,6 +40,23 @@ def _call(builder: Any, function: Any, *words: Any) -> Any:
 def _llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     function = builder.module.declare_intrinsic(name, fnty=ir.FunctionType(result, [arg.type for arg in args]))
     return builder.call(function, args)
+
+
+def _publish(builder: Any, address: Any, value: Any) -> Any:
+    """A store that other threads see after all earlier ones. It does not wait for them to."""
+    builder.store_atomic(value, _pointer(builder, address), "release", 8)
+    return value
+
+
+def _replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
+    """Whether the word was `old`, and is now `new`."""
+    outcome = builder.cmpxchg(_pointer(builder, address), old, new, "seq_cst", "seq_cst")
+    return builder.zext(builder.extract_value(outcome, 1), _WORD)
+
+
+def _fence(builder: Any) -> Any:
+    builder.fence("seq_cst")
+    return _WORD(0)
 
 
 def _pause(builder: Any) -> Any:
@@ -72,6 +90,9 @@ words_at = _define(1, _pointer, types.CPointer(types.int64))
 atomic_load = _define(1, lambda b, address: b.load_atomic(_pointer(b, address), "seq_cst", 8, typ=_WORD))
 atomic_add = _define(2, lambda b, address, value: b.atomic_rmw("add", _pointer(b, address), value, "seq_cst"))
 atomic_swap = _define(2, lambda b, address, value: b.atomic_rmw("xchg", _pointer(b, address), value, "seq_cst"))
+publish = _define(2, _publish)
+replace = _define(3, _replace)
+fence = _define(0, _fence)
 call = _define(5, _call)
 pause = _define(0, _pause)
 clock = _define(0, lambda builder: _llvm(builder, "llvm.readcyclecounter", _WORD))

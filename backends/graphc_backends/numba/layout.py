@@ -21,10 +21,12 @@ PUBLISHED = 512  # the caller's registers as a phase starts, on a page of their 
 CALL_WORDS = 1024
 SCRATCH = 8192
 
-# The pool starts with the current phase, and the C functions that put a thread to sleep and wake it.
-PLAN, POSITION, ACQUIRE, RELEASE = range(4)
-UNFINISHED = 16  # tasks; in a cache line of its own
-# Then it has a block for each thread. Block 0 is the caller's.
-FIRST_THREAD, THREAD_WORDS = 32, 16
-LEFT, ASLEEP, LOCK, WORKSPACE = range(4)
+# The pool starts with the C functions that put a thread to sleep and wake it. Then it has a block for each thread,
+# of which the first is the caller's. Words that different threads write are two cache lines apart.
+ACQUIRE, RELEASE = range(2)
+FIRST_THREAD, THREAD_WORDS = 16, 48
+OFFER, PLAN, POSITION = range(3)  # OFFER is how many of its tasks are left, plus SEATS times the phase's threads
+SEATS = 1 << 32
+DONE = 16  # how many tasks it has ever finished
+ASLEEP, LOCK, WORKSPACE = range(32, 35)
 MAX_THREADS = 1024

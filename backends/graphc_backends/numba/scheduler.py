@@ -18,6 +18,7 @@ from graphc_backends.numba import layout as at
 
 _SPINS = 20_000  # a few hundred microseconds, which outlasts the Python between two steps
 _NAP_MICROSECONDS = 50
+_BLOCK = 8 * at.THREAD_WORDS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,72 +76,102 @@ def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> 
 
 
 @_compiled
-def _work(pool: int, thread: int) -> int:
-    """Do tasks until there are none to take. The phase is only read once a task of it is held."""
-    shared = native.words_at(pool)
-    workspace = shared[at.FIRST_THREAD + thread * at.THREAD_WORDS + at.WORKSPACE]
-    registers = native.words_at(workspace)
-    owner, threads, misses = thread, 1, 0
-    while misses < threads:
-        counter = pool + 8 * (at.FIRST_THREAD + owner * at.THREAD_WORDS + at.LEFT)
-        left = native.atomic_add(counter, -1) if native.atomic_load(counter) > 0 else 0
-        if left <= 0:
+def _work(blocks: int, thread: int) -> int:
+    """Do tasks until there are none to take. A phase is only read once a task of it is held.
+
+    A slow thread may find that the next phase has begun. That has private buffers only for its own threads.
+    """
+    own = native.words_at(blocks + thread * _BLOCK)
+    registers = native.words_at(own[at.WORKSPACE])
+    published = native.words_at(native.words_at(blocks)[at.WORKSPACE] + 8 * at.PUBLISHED)
+    owner, misses = thread, 0
+    while True:
+        block = blocks + owner * _BLOCK
+        offer = native.atomic_load(block + 8 * at.OFFER)
+        threads, left = offer // at.SEATS, offer % at.SEATS
+        if thread >= threads or misses >= threads:
+            return 0
+        if not left:
             owner, misses = (owner + 1) % threads, misses + 1
-            continue
-        phase = native.words_at(shared[at.PLAN] + 8 * shared[at.POSITION])
-        rows, grain, tasks, threads = phase[1], phase[2], phase[3], phase[4]
-        task, grains, i = tasks * (owner + 1) // threads - left, (rows + grain - 1) // grain, 0
-        while i < at.REGISTERS and thread:
-            registers[i] = native.words_at(shared[at.FIRST_THREAD + at.WORKSPACE] + 8 * at.PUBLISHED)[i]
-            i += 1
-        begin, end = grains * task // tasks * grain, grains * (task + 1) // tasks * grain
-        registers[at.THREAD], registers[at.BEGIN] = thread, begin
-        _advance(shared[at.PLAN], shared[at.POSITION] + 6, workspace, begin, end if end < rows else rows)
-        native.atomic_add(pool + 8 * at.UNFINISHED, -1)
+        elif native.replace(block + 8 * at.OFFER, offer, offer - 1):
+            plan, position = native.words_at(block)[at.PLAN], native.words_at(block)[at.POSITION]
+            phase, i = native.words_at(plan + 8 * position), 0
+            rows, grain, tasks = phase[1], phase[2], phase[3]
+            task, grains = tasks * (owner + 1) // threads - left, (rows + grain - 1) // grain
+            while i < at.REGISTERS and thread:
+                registers[i] = published[i]
+                i += 1
+            begin, end = grains * task // tasks * grain, grains * (task + 1) // tasks * grain
+            registers[at.THREAD], registers[at.BEGIN] = thread, begin
+            _advance(plan, position + 6, own[at.WORKSPACE], begin, end if end < rows else rows)
+            native.publish(blocks + thread * _BLOCK + 8 * at.DONE, own[at.DONE] + 1)
+
+
+@_compiled
+def _done(blocks: int, threads: int) -> int:
+    total = 0
+    while threads:
+        threads -= 1
+        total += native.atomic_load(blocks + threads * _BLOCK + 8 * at.DONE)
+    return total
+
+
+@_compiled
+def _offer(pool: int, plan: int, position: int) -> int:
+    """Hand out the tasks of a phase. No store waits for another, so all their cache lines travel at once."""
+    blocks, phase = pool + 8 * at.FIRST_THREAD, native.words_at(plan + 8 * position)
+    tasks, threads, registers = phase[3], phase[4], native.words_at(native.words_at(blocks)[at.WORKSPACE])
+    i, thread = 0, threads
+    while i < at.REGISTERS:  # writing only what has changed leaves the rest in the workers' caches
+        if registers[at.PUBLISHED + i] != registers[i] and i != at.BEGIN:
+            registers[at.PUBLISHED + i] = registers[i]
+        i += 1
+    while thread:
+        thread -= 1
+        block, share = blocks + thread * _BLOCK, tasks * (thread + 1) // threads - tasks * thread // threads
+        native.words_at(block)[at.PLAN], native.words_at(block)[at.POSITION] = plan, position
+        native.publish(block + 8 * at.OFFER, threads * at.SEATS + share)
+    native.fence()
+    while thread < threads:
+        block = blocks + thread * _BLOCK
+        if native.atomic_load(block + 8 * at.ASLEEP) and native.atomic_swap(block + 8 * at.ASLEEP, 0):
+            native.call(native.words_at(pool)[at.RELEASE], native.words_at(block)[at.LOCK], 0, 0, 0)
+        thread += 1
     return 0
 
 
 @_compiled
 def _run(pool: int, plan: int) -> int:
-    shared, code = native.words_at(pool), native.words_at(plan)
-    workspace = shared[at.FIRST_THREAD + at.WORKSPACE]
-    position = _advance(plan, 0, workspace, 0, 1)
+    blocks, code = pool + 8 * at.FIRST_THREAD, native.words_at(plan)
+    own = native.words_at(blocks)
+    position = _advance(plan, 0, own[at.WORKSPACE], 0, 1)
     while code[position] == at.PHASE:
-        tasks, threads = code[position + 3], code[position + 4]
-        shared[at.PLAN], shared[at.POSITION], shared[at.UNFINISHED] = plan, position, tasks
-        i, thread, registers = 0, 0, native.words_at(workspace)
-        while i < at.REGISTERS:  # writing only what has changed leaves the rest in the workers' caches
-            if registers[at.PUBLISHED + i] != registers[i] and i != at.BEGIN:
-                registers[at.PUBLISHED + i] = registers[i]
-            i += 1
-        while thread < threads:
-            block = pool + 8 * (at.FIRST_THREAD + thread * at.THREAD_WORDS)
-            native.atomic_swap(block + 8 * at.LEFT, tasks * (thread + 1) // threads - tasks * thread // threads)
-            if native.atomic_load(block + 8 * at.ASLEEP) and native.atomic_swap(block + 8 * at.ASLEEP, 0):
-                native.call(shared[at.RELEASE], native.words_at(block)[at.LOCK], 0, 0, 0)
-            thread += 1
-        _work(pool, 0)
-        spins = 0
-        while native.atomic_load(pool + 8 * at.UNFINISHED):
+        threads, spins = code[position + 4], 0
+        goal = _done(blocks, threads) + code[position + 3]
+        _offer(pool, plan, position)
+        _work(blocks, 0)
+        while _done(blocks, threads) != goal:
             spins += 1 + native.pause()
             if spins > _SPINS:  # the other thread may be waiting for this very core
-                native.call(shared[at.ACQUIRE], shared[at.FIRST_THREAD + at.LOCK], _NAP_MICROSECONDS, 0, 0)
-        position = _advance(plan, code[position + 5], workspace, 0, 1)
+                native.call(native.words_at(pool)[at.ACQUIRE], own[at.LOCK], _NAP_MICROSECONDS, 0, 0)
+        position = _advance(plan, code[position + 5], own[at.WORKSPACE], 0, 1)
     return 0
 
 
 @_compiled
 def _serve(pool: int, thread: int) -> int:
-    block, spins = pool + 8 * (at.FIRST_THREAD + thread * at.THREAD_WORDS), 0
+    blocks, spins = pool + 8 * at.FIRST_THREAD, 0
+    block = blocks + thread * _BLOCK
     while spins >= 0:
-        if native.atomic_load(block + 8 * at.LEFT) > 0:
-            spins = _work(pool, thread)
+        if native.atomic_load(block + 8 * at.OFFER) % at.SEATS:
+            spins = _work(blocks, thread)
         elif spins < _SPINS:
             spins += 1 + native.pause()
         else:
             spins = native.atomic_swap(block + 8 * at.ASLEEP, 1)
             # If work came meanwhile, take the flag back; if the caller was quicker, take its wake-up.
-            if native.atomic_load(block + 8 * at.LEFT) <= 0 or not native.atomic_swap(block + 8 * at.ASLEEP, 0):
+            idle = not native.atomic_load(block + 8 * at.OFFER) % at.SEATS
+            if idle or not native.atomic_swap(block + 8 * at.ASLEEP, 0):
                 native.call(native.words_at(pool)[at.ACQUIRE], native.words_at(block)[at.LOCK], -1, 0, 0)
     return 0
 
