@@ -129,7 +129,7 @@ def test_a_late_thread_takes_no_task_of_a_phase_that_has_fewer_threads(monkeypat
     executor, values = gx.compile([xs], gx.scan(step, xs[0, :64], xs)[0]).executor, rng.random(xs.shape, np.float32)
     alone, shared = (Call(executor, PlanWriter(executor.code, {}, n, {})) for n in (1, 16))
     expected = alone([values])
-    for _ in range(100):
+    for _ in range(500):  # about one call in a hundred has a thread that late
         np.testing.assert_array_equal(shared([values]), expected)
 
 
