@@ -98,6 +98,17 @@ def test_any_number_of_threads_gives_the_reference(threads, monkeypatch):
     assert writer.write()[0] and writer.out.threads > 1
 
 
+@pytest.mark.parametrize(("hidden", "batch", "by_rows"), [(128, 50, True), (128, 1, False), (1024, 16, False)])
+def test_with_more_threads_than_rows_a_loop_is_cut_by_rows_unless_its_weights_are_large(
+    monkeypatch, hidden, batch, by_rows
+):
+    monkeypatch.setattr(cores, "count", lambda: 64)
+    code = language_model(hidden=hidden).executor.code
+    writer = PlanWriter(code, {"time": 50, "batch": batch}, 64, {})
+    loops = [phase for phase in code.compute if any(isinstance(item, Loop) for item in phase.items)]
+    assert [writer.row_tasks(phase)[2] > 16 for phase in loops] == [by_rows] * 2
+
+
 def test_many_threads_do_not_each_copy_the_gradients(monkeypatch):
     monkeypatch.setattr(cores, "count", lambda: 64)
     sizes = []

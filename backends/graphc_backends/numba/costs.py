@@ -41,6 +41,11 @@ def useful_threads(work: int, threads: int) -> int:
     return max(1, min(threads, work // TASK))
 
 
+def cycles_when_shared(work: int, threads: int) -> int:
+    threads = useful_threads(work, threads)
+    return work if threads == 1 else work // threads + TASK
+
+
 def task_count(work: int, threads: int, most: int) -> int:
     """A whole number of tasks for each thread, if there are enough."""
     threads = useful_threads(work, threads)

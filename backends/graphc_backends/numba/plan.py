@@ -81,6 +81,15 @@ class PlanWriter:
     def cycles(self, items: Sequence[Item]) -> int:
         return sum(costs.cycles(self.code.cost(item), self.value) for item in items)
 
+    def cycles_alone(self, items: Sequence[Item]) -> int:
+        """If each kernel is shared out on its own, at every step."""
+        return sum(
+            self.value(item.length) * self.cycles_alone(item.body)
+            if isinstance(item, Loop)
+            else costs.cycles_when_shared(self.cycles([item]), self.threads)
+            for item in items
+        )
+
     def row_tasks(self, phase: Phase) -> tuple[int, int, int]:
         """How a phase is cut into rows. No tasks means that its items do better on their own."""
         if phase.group is None or any(map(self.code.phases.packs_within, phase.items)):
@@ -93,7 +102,9 @@ class PlanWriter:
         weights = sum(map(self.weight_bytes, products))
         least = 3 * TILE_ROWS if weights > _CACHED_WEIGHTS else 2  # every thread reads all the weights
         if threads > 1 and rows < threads * least:
-            return 0, 0, 0
+            if work * least >= rows * self.cycles_alone(phase.items):
+                return 0, 0, 0
+            threads = min(threads, math.ceil(rows / least))
         if any(isinstance(item, Loop) for item in phase.items):
             return rows, 1, threads
         tasks = costs.task_count(work, threads, threads if rows <= _FEW_ROWS * threads else rows // (8 * TILE_ROWS))
