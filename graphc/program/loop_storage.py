@@ -1,5 +1,7 @@
 """Where a loop keeps its carries and its results."""
 
+from collections.abc import Mapping
+
 from graphc.compiler.schedule import Region
 from graphc.graph import sizes
 from graphc.graph.dtypes import BOOL, FLOAT64
@@ -28,10 +30,13 @@ def _held_unless(flag: Tensor, carry: Tensor, following: Tensor) -> bool:
 
 
 class LoopStorage:
-    """A carry alternates between two places, or moves through its own history if that is wanted anyway."""
+    """A carry alternates between two places, or moves through its own history if that is wanted anyway.
 
-    def __init__(self, region: Region, depth: int) -> None:
-        self.loop = region.loop
+    A stack that is an output is made in its place in `homes`.
+    """
+
+    def __init__(self, region: Region, depth: int, homes: Mapping[Tensor, View]) -> None:
+        self.loop, self._homes = region.loop, homes
         self.step, self.parity = f"#step{depth}", f"#parity{depth}"
         self.first: list[View] = []  # where each carry's initial value goes
         self.carries: list[tuple[View, View]] = []
@@ -79,6 +84,9 @@ class LoopStorage:
             wide = FLOAT64 if value.dtype.kind == "f" else value.dtype
             return cast(load(self.totals.setdefault(value, temporary(value.shape, wide))), value.dtype)
         if value not in self._stacks:
-            self._stacks[value] = temporary(result.shape, result.dtype)
+            home = self._homes.get(result)
+            self._stacks[value] = (
+                home if home and home.buffer.role == "output" else temporary(result.shape, result.dtype)
+            )
             self.writes.append((value, _window(self._stacks[value], sizes.named(self.step))))
         return load(self._stacks[value])

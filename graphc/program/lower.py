@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphc.compiler.schedule import Region, Schedule, schedule
@@ -18,7 +16,7 @@ from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, TOTAL
 from graphc.primitives.products import MATMUL
 from graphc.primitives.reductions import COMBINE
-from graphc.program import expressions, storing
+from graphc.program import expressions, products, storing
 from graphc.program.commit import Commit
 from graphc.program.emit import Emitter, temporary
 from graphc.program.expressions import Expr, load
@@ -33,9 +31,6 @@ if TYPE_CHECKING:
     from graphc.runtime.backend import Step
 
 _MAX_INLINED = 40
-_FEW_TERMS = 5  # a product with fewer does less work than it takes to set up
-_FEW_COLUMNS = 5  # fewer than this would leave most lanes of a product idle
-_DEEP = 64  # from here, adding up the lanes of a dot product costs little
 
 
 def lower(step: Step) -> Program:
@@ -161,38 +156,13 @@ class _Lowering:
 
     def product(self, node: Tensor) -> Expr:
         a, b = map(self.in_memory, node.inputs)
-        *batch, rows, depth = a.shape
-        if depth == 0:
-            return Expr("literal", node.dtype, detail=0.0)
-        if depth in range(_FEW_TERMS):  # outer products are elementwise work, which fuses
-            terms = [(a.sliced(node.ndim - 1, k, 1, 1), b.sliced(node.ndim - 2, k, 1, 1)) for k in range(int(depth))]
-            products = [_multiplied(*pair, node.shape) for pair in terms]
-            return self.maybe_store(node, functools.reduce(lambda x, y: Expr("add", x.dtype, [x, y]), products))
-        columns, contiguous = node.shape[-1], a.strides[-1] == 1 or rows == 1
-        if contiguous and (columns == 1 or (columns in range(_FEW_COLUMNS) and sizes.typical(depth) >= _DEEP)):
-            return self.dot_products(a, b, node)
-        if columns == 1 or (
-            columns in range(2 * _FEW_COLUMNS) and a.strides[-2] == 1 and sizes.typical(rows) > columns
-        ):
-            out = temporary((*batch, columns, rows), node.dtype)  # long rows make better use of vectors than columns
-            self.emit.block.append(Product(out, _flipped(b), _flipped(a), {node.source}))
-            return load(_flipped(out))
+        if (terms := products.as_elementwise(a, b)) is not None:
+            return self.maybe_store(node, terms)
+        if (thin := products.with_few_columns(a, b, self.emit)) is not None:
+            return thin
         out = self.home(node)
         self.emit.block.append(Product(out, a, b, {node.source}))
         return load(out)
-
-    def dot_products(self, a: View, b: View, node: Tensor) -> Expr:
-        """A product with few columns, as a sum along each row of `a` for each of them."""
-        b = _flipped(b)
-        if b.shape[-2] != 1 and b.strides[-1] != 1:
-            b = self.emit.store(load(b), temporary(b.shape, node.dtype)).detail
-        shape = (*node.shape, a.shape[-1])
-        a, b = (
-            a.laid_out(shape, (*a.strides[:-1], 0, a.strides[-1])),
-            b.laid_out(shape, (*b.strides[:-2], 0, *b.strides[-2:])),
-        )
-        sums = self.emit.reduce(_multiplied(a, b, shape), shape, [node.ndim], "add")
-        return self.emit.reshape(sums, (*node.shape, 1), node.shape)
 
     def host_call(self, node: Tensor) -> Expr:
         inputs = [self.emit.store(self.values[x], temporary(x.shape, x.dtype)).detail for x in node.inputs]
@@ -202,7 +172,7 @@ class _Lowering:
 
     def loop(self, region: Region) -> None:
         source, outer = region.results[0].source, self.emit.block
-        storage = LoopStorage(region, self.depth)
+        storage = LoopStorage(region, self.depth, self.homes)
         self.emit.source = source
         for initial, view in zip(region.loop.initials, storage.first):
             self.write(initial, view)
@@ -242,12 +212,3 @@ def _continued(first: View | None, second: View | None, axis: int) -> View | Non
     if first.strides[axis] == 0 or second.offset != first.offset + first.shape[axis] * first.strides[axis]:
         return None
     return first.sliced(axis, 0, 1, first.shape[axis] + second.shape[axis])
-
-
-def _flipped(view: View) -> View:
-    last = len(view.shape) - 1
-    return view.permuted([*range(last - 1), last, last - 1])
-
-
-def _multiplied(a: View, b: View, shape: Sequence[Dim]) -> Expr:
-    return Expr("multiply", a.buffer.dtype, [load(view.broadcast(tuple(shape))) for view in (a, b)])

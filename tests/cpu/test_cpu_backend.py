@@ -47,6 +47,13 @@ def test_a_step_is_one_product_and_one_kernel_on_independent_rows(cell):
     assert [loop.batch for loop in loops] == [gx.size("batch")] * 2
 
 
+def test_a_thin_product_leaves_the_rows_of_a_loop_independent():
+    xs, down, up = gx.input("xs", ("time", "batch", 80)), gx.param(np.ones((80, 3))), gx.param(np.ones((3, 80)))
+    last, _ = gx.scan(lambda h, x: (gx.tanh(h @ down) @ up + x, None), xs[0], xs)
+    function = gx.compile([xs], gx.grad(last.sum(), [down, up]), backend="numpy")
+    assert [loop.batch for loop in loops_of(function)] == [gx.size("batch")] * 2
+
+
 def test_rows_are_not_independent_if_the_body_mixes_them():
     xs = gx.input("xs", ("time", "batch", 8))
     for mix in (lambda h: h.mean(0), lambda h: h[::-1], lambda h: h[0]):

@@ -15,7 +15,7 @@ from graphc_backends.numba.callbacks import Callback
 from graphc_backends.numba.native import Library
 from graphc_backends.numba.phases import Phases
 from graphc_kernels.cpu import products
-from graphc_kernels.cpu.rows import ModuleWriter, Routine
+from graphc_kernels.cpu.module import ModuleWriter, Routine
 from graphc_kernels.cpu.scalar_loops import is_scalar
 from graphc_kernels.cpu.target import host
 from graphc_kernels.cpu.tiles import Tiling

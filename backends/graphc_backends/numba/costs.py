@@ -10,6 +10,8 @@ from graphc_kernels.cpu.products import TRANSPOSED_ROW_BLOCK
 from graphc_kernels.cpu.tiles import TILE_ROWS
 
 TASK = 6_000  # less than this is not worth handing to another thread
+FEW_ROWS = 96  # up to this many each, threads do better to pack an operand for themselves, as they go
+CACHED_BYTES = 768 * 1024  # what stays in a core's own cache
 _BLOCK = 150_000  # tasks of about this size balance well, and keep a phase's rows in cache
 _SLOW_OPS = {"exp": 12, "expm1": 12, "log": 20, "log1p": 25, "tanh": 15, "sigmoid": 15, "erf": 30, "hash": 20}
 

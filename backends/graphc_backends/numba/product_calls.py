@@ -1,0 +1,84 @@
+"""The words of the calls that pack and multiply, for one binding of the named sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim
+from graphc.program.program import Product, kernels
+from graphc_backends.numba import costs
+from graphc_backends.numba.phases import Pack
+from graphc_kernels.cpu.products import Method, Operands
+from graphc_kernels.cpu.words import Address, Word
+
+if TYPE_CHECKING:
+    from graphc_backends.numba.code import Code
+
+Invocation = tuple[int, Sequence[Word], int]  # a function, its words and its units of work
+
+
+class ProductCalls:
+    def __init__(self, code: Code, value: Callable[[Dim], int], threads: int) -> None:
+        self.code, self.value, self.threads = code, value, threads
+
+    def is_packed(self, pack: Pack) -> bool:
+        rows = sum(self.value(product.out.shape[0]) for product in pack.users)
+        return pack.repeated or rows > costs.FEW_ROWS * self.threads
+
+    def pack(self, pack: Pack) -> Invocation:
+        """Its units are panels."""
+        source, dtype = pack.source, pack.packed.dtype
+        depth, columns = map(self.value, source.shape)
+        panel = self.code.tiling(dtype).panel_for(columns)
+        steps = [stride * dtype.itemsize for stride in source.strides]
+        words: list[Word] = [Address(pack.packed), Address.of(source), *steps, depth, columns, panel]
+        return self.code.products(dtype).address("pack"), words, math.ceil(columns / panel)
+
+    def multiply(self, product: Product, threads: int | None) -> Invocation:
+        """Its units are rows, or else blocks for `threads`."""
+        a, b, dtype = product.a, product.b, product.out.buffer.dtype
+        *batch, rows, columns = map(self.value, product.out.shape)
+        elements, (method, right) = math.prod(batch), self.right_operand(product)
+        height, width, units = 0, 0, rows
+        panel = self.code.tiling(dtype).panel_for(columns)
+        if not rows * columns * elements:
+            units = 0
+        elif batch or threads:
+            blocks = math.ceil((threads or 1) / elements)
+            height, width = costs.product_blocks(rows, columns, panel, blocks) if blocks > 1 else (rows, columns)
+            units = elements * math.ceil(rows / height) * math.ceil(columns / width)
+        addresses = Address.of(a), right, Address.of(product.out)
+        a_strides, b_strides = ([stride * dtype.itemsize for stride in view.strides] for view in (a, b))
+        (a_row, a_step), (b_step, b_column) = a_strides[-2:], b_strides[-2:]
+        sized = rows, a.shape[-1], columns, panel, int(method), self.backwards(product), height, width, len(batch)
+        words: list[Word] = [*Operands[Word](*addresses, a_row, a_step, b_step, b_column, *sized)]
+        words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
+        return self.code.products(dtype).address("multiply"), words, units
+
+    def right_operand(self, product: Product) -> tuple[Method, Address]:
+        """One row is summed in its own order, so that choice must not depend on how many threads the plan uses."""
+        pack, method = self.code.phases.pack_of.get(product), self.unpacked_method(product)
+        if pack is not None and (pack.repeated or (self.is_packed(pack) and method is Method.from_unpacked)):
+            return Method.from_packed, Address(pack.packed)
+        return method, Address.of(product.b)
+
+    def unpacked_method(self, product: Product) -> Method:
+        a, b, tiling = product.a, product.b, self.code.tiling(product.out.buffer.dtype)
+        if self.value(a.shape[-2]) != 1 or tiling.paired:
+            return Method.from_unpacked
+        if b.strides[-1] == 1 and self.value(b.shape[-1]) > tiling.columns:  # or else a tile reads it in order
+            return Method.by_rows
+        return Method.by_columns if b.strides[-2] == a.strides[-1] == 1 else Method.from_unpacked
+
+    def backwards(self, product: Product) -> Dim:
+        """A loop's only weights, if they outgrow the cache, are read to and fro: each step starts on what is in it."""
+        loop = self.code.loop_around.get(product)
+        if loop is None or sum(isinstance(kernel, Product) for kernel in kernels([loop])) > 1:
+            return 0
+        return sizes.named(loop.parity) if self.weight_bytes(product) > costs.CACHED_BYTES else 0
+
+    def weight_bytes(self, product: Product) -> int:
+        return self.value(sizes.product(product.b.shape)) * product.b.buffer.dtype.itemsize

@@ -1,0 +1,58 @@
+"""Column kernels: reductions and scatters across rows."""
+
+from collections.abc import Sequence
+
+from graphc.graph import sizes
+from graphc.graph.sizes import Dim, Shape
+from graphc.primitives.reductions import identity
+from graphc.program.expressions import reshaped
+from graphc.program.memory import Buffer, View
+from graphc.program.program import ColumnKernel, Op, Store, Sweep
+from graphc_kernels.cpu.ir import Value
+from graphc_kernels.cpu.ranges import runs, stretches, unravel
+from graphc_kernels.cpu.sweep import SweepWriter
+from graphc_kernels.cpu.target import Target
+from graphc_kernels.cpu.words import Words
+
+_COLUMNS_PER_UNIT = 32
+_WIDEST_LOCAL_SUM = 2048
+
+
+def write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
+    """A unit is a run of columns at one kept position. Neighbouring units are done together, row by row."""
+    f, width = words.function, kernel.sweep.width
+    _, begin, end, _ = f.parameters
+    units = (width + _COLUMNS_PER_UNIT - 1) // _COLUMNS_PER_UNIT
+    reduced, sweep = _merged_rows(kernel)
+    sums, dtype, (store,) = kernel.target, kernel.target.buffer.dtype, sweep.stores
+    start = Op("literal", dtype, (), identity(str(store.combine), dtype))
+    if store.shift is None and isinstance(width, int) and width <= _WIDEST_LOCAL_SUM:
+        row = View.whole(Buffer("local", dtype, width), (width,))
+        sums, sweep = (
+            row.broadcast(sums.shape),
+            Sweep(width, sweep.ops, [store._replace(view=row.broadcast(store.view.shape))]),
+        )
+    with runs(f, begin, end, words.size(units)) as (kept, first, last):
+        limits = first * _COLUMNS_PER_UNIT, (last * _COLUMNS_PER_UNIT).at_most(words.size(width))
+        columns: Sequence[Value] = () if units == 1 else limits
+        position = unravel(words, kept, kernel.kept)
+        with f.loop(0, words.size(sums.shape[-2])) as place:
+            SweepWriter(words, target, _filling(sums, start), [*position, place]).write(*columns)
+        every = stretches(words, words.size(0), words.size(sizes.product(reduced)), reduced)
+        with every as (outer, start_row, stop_row), f.loop(start_row, stop_row) as index:
+            inner = [*outer, index][: len(reduced)]
+            SweepWriter(words, target, sweep, position + inner, accumulates=True).write(*columns)
+        if sums is not kernel.target:
+            copy = _filling(kernel.target, Op("load", dtype, (), sums))
+            SweepWriter(words, target, copy, [*position, words.size(0)]).write(*columns)
+    return sizes.product(kernel.kept) * units
+
+
+def _filling(view: View, value: Op) -> Sweep:
+    return Sweep(view.shape[-1], [value], [Store(view, 0)])
+
+
+def _merged_rows(kernel: ColumnKernel) -> tuple[Shape, Sweep]:
+    rows = (sizes.product(kernel.reduced),)
+    merged = reshaped(kernel.sweep, (*kernel.kept, *rows, kernel.sweep.width))
+    return (kernel.reduced, kernel.sweep) if merged is None else (rows, merged)
