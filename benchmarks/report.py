@@ -41,6 +41,7 @@ def cost_row(outcome: Outcome) -> dict[str, str]:
                 newcomer = forms[0].newcomer or forms[0]
                 times |= {"new model s": table.seconds(newcomer.cold), "warm s": table.seconds(forms[0].warm)}
                 sizes["new model MB"] = table.megabytes(newcomer.memory)
+                sizes["warm MB"] = table.megabytes(forms[0].warm_memory)
     return {"workload": outcome.workload, **times, **sizes}
 
 

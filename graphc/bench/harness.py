@@ -39,6 +39,7 @@ class Result:
     cold: float
     warm: float | None = None
     memory: int | None = None  # bytes at the peak, compiling included, above the imports and the data
+    warm_memory: int | None = None
     newcomer: "Result | None" = None  # a start with only what every model shares in the cache
     bursts: list[float] = field(default_factory=list)  # seconds a step, in each round
 
@@ -77,6 +78,7 @@ def compare(engines: Sequence[Engine], settings: Settings) -> dict[str, Result]:
         for process in restarts:
             result = results[process.name]
             result.warm, outputs = process.call("start")
+            result.warm_memory = process.call("peak_memory")
             _check(f"{process.name} from its cache", outputs, process.name, result.outputs, settings.tolerance)
         _race(processes, results, settings)
         for process in processes:

@@ -32,9 +32,8 @@ def with_few_columns(a: View, b: View, emit: Emitter) -> Expr | None:
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     if columns != 1 and emit.block.in_loop:
         return None
-    if (a.strides[-1] == 1 or rows == 1) and (
-        columns == 1 or (columns in _FEW_COLUMNS and sizes.typical(depth) >= _DEEP)
-    ):
+    few = columns == 1 or (columns in _FEW_COLUMNS and sizes.typical(depth) >= _DEEP)
+    if few and (a.strides[-1] == 1 or rows == 1):
         return _dot_products(a, _flipped(b), emit)
     if columns == 1 or (columns in _SHORT_COLUMNS and a.strides[-2] == 1 and sizes.typical(rows) > columns):
         out = temporary((*batch, columns, rows), a.buffer.dtype)  # long rows make better use of vectors
