@@ -97,18 +97,24 @@ class PlanWriter:
         products = [k for k in kernels(phase.items) if isinstance(k, Product) and len(k.out.shape) == 2]
         if not products:
             return rows, 1, 0 if rows < threads else costs.task_count(work, threads, rows)
-        weights = sum(map(self.products.weight_bytes, products))
-        least = 3 * TILE_ROWS if weights > costs.CACHED_BYTES else 2  # every thread reads all the weights
-        if threads > 1 and rows < threads * least:
-            if work * least >= rows * self.cycles_alone(phase.items):
-                return 0, 0, 0
-            threads = min(threads, math.ceil(rows / least))
+        each = max(1, min(self.value(product.out.shape[0]) for product in products) // rows)  # such as a sample's steps
+        if not (threads := self.threads_by_rows(phase.items, products, rows, each)):
+            return 0, 0, 0
         if any(isinstance(item, Loop) for item in phase.items):
             return rows, 1, threads
-        tasks = costs.task_count(
-            work, threads, threads if rows <= costs.FEW_ROWS * threads else rows // (8 * TILE_ROWS)
-        )
-        return rows, TILE_ROWS if tasks > threads else 1, tasks
+        most = threads if rows * each <= costs.FEW_ROWS * threads else rows // math.ceil(8 * TILE_ROWS / each)
+        tasks = costs.task_count(work, threads, most)
+        return rows, TILE_ROWS if tasks > threads and each == 1 else 1, tasks
+
+    def threads_by_rows(self, items: Sequence[Item], products: Sequence[Product], rows: int, each: int) -> int:
+        """How many threads should share `rows`, of `each` rows of a product. 0 if the items do better on their own."""
+        work, weights = self.cycles(items), sum(map(self.products.weight_bytes, products))
+        threads = costs.useful_threads(work, self.threads)
+        least = 3 * TILE_ROWS if weights > costs.CACHED_BYTES else 2  # every thread reads all the weights
+        if threads == 1 or rows >= threads * least:
+            return threads
+        share = max(math.ceil(rows / threads), least / each)
+        return min(threads, math.ceil(rows / share)) if work * share < rows * self.cycles_alone(items) else 0
 
     def by_rows(self, items: Sequence[Item], rows: int) -> None:
         for item in items:

@@ -29,6 +29,11 @@ def _compiled(function: F) -> F:
     return cast(F, numba.njit(signature, **options)(function))
 
 
+def _inlined(function: F) -> F:
+    """Each function that is compiled apart is optimised again with its callers, which takes as long again."""
+    return cast(F, numba.njit(inline="always")(function))
+
+
 @_compiled
 def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> int:
     """Run instructions up to a STOP or a PHASE, and give its position."""
@@ -107,7 +112,7 @@ def _work(blocks: int, thread: int) -> int:
             native.publish(blocks + thread * _BLOCK + 8 * at.DONE, own[at.DONE] + 1)
 
 
-@_compiled
+@_inlined
 def _done(blocks: int, threads: int) -> int:
     total = 0
     while threads:
@@ -116,7 +121,7 @@ def _done(blocks: int, threads: int) -> int:
     return total
 
 
-@_compiled
+@_inlined
 def _offer(pool: int, plan: int, position: int) -> int:
     """Hand out the tasks of a phase. No store waits for another, so all their cache lines travel at once."""
     blocks, phase = pool + 8 * at.FIRST_THREAD, native.words_at(plan + 8 * position)
@@ -140,7 +145,7 @@ def _offer(pool: int, plan: int, position: int) -> int:
     return 0
 
 
-@_compiled
+@_inlined
 def _run(pool: int, plan: int) -> int:
     blocks, code = pool + 8 * at.FIRST_THREAD, native.words_at(plan)
     own = native.words_at(blocks)
@@ -158,7 +163,7 @@ def _run(pool: int, plan: int) -> int:
     return 0
 
 
-@_compiled
+@_inlined
 def _serve(pool: int, thread: int) -> int:
     blocks, spins = pool + 8 * at.FIRST_THREAD, 0
     block = blocks + thread * _BLOCK
