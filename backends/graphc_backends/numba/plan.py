@@ -110,7 +110,9 @@ class PlanWriter:
         """How many threads should share `rows`, of `each` rows of a product. 0 if the items do better on their own."""
         work, weights = self.cycles(items), sum(map(self.products.weight_bytes, products))
         threads = costs.useful_threads(work, self.threads)
-        least = 3 * TILE_ROWS if weights > costs.CACHED_BYTES else 2  # every thread reads all the weights
+        # Every thread reads all the weights. Outside a loop it may also have to pack them.
+        tiles = 3 if any(isinstance(item, Loop) for item in items) else 8
+        least = tiles * TILE_ROWS if weights > costs.CACHED_BYTES else 2
         if threads == 1 or rows >= threads * least:
             return threads
         share = max(math.ceil(rows / threads), least / each)
