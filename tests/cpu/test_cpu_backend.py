@@ -171,6 +171,11 @@ def test_the_race_keeps_the_faster_plan_and_notices_a_change(monkeypatch, short)
     assert [race([]) for _ in range(1000)].count("alone") > 970
     cost["shared"] = 1
     assert [race([]) for _ in range(2000)][1000:].count("shared") > 980
+    cost["shared"] = 50  # one call is interrupted
+    while race([]) != "shared":
+        pass
+    cost["shared"] = 1
+    assert [race([]) for _ in range(300)].count("shared") > 250
 
 
 def test_a_while_loop_stops_once_it_is_done():
