@@ -218,6 +218,12 @@ def test_narrower_processors(cpu, features):
     assert result.returncode == 0, result.stdout[-3000:]
 
 
+def test_it_compiles_where_numba_is_switched_off(tmp_path):
+    code = "import graphc as gx; x = gx.input('x', ()); print(gx.compile([x], 2 * x)(4))"
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1", "GRAPHC_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "8.0\n"
+
+
 def test_the_cache_is_private():
     language_model(hidden=22)
     entries = list(cache.directory().iterdir())

@@ -23,15 +23,24 @@ _BLOCK = 8 * at.THREAD_WORDS
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _jit(function: F, *signature: Any, **options: Any) -> F:
+    """Even under NUMBA_DISABLE_JIT, which users set to debug their own functions."""
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        return cast(F, numba.njit(*signature, **options)(function))
+    finally:
+        numba.config.DISABLE_JIT = disabled
+
+
 def _compiled(function: F) -> F:
     signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(F, numba.njit(signature, **options)(function))
+    return _jit(function, signature, **options)
 
 
 def _inlined(function: F) -> F:
     """Each function that is compiled apart is optimised again with its callers, which takes as long again."""
-    return cast(F, numba.njit(inline="always")(function))
+    return _jit(function, inline="always")
 
 
 @_compiled
