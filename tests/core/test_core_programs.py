@@ -32,6 +32,10 @@ def test_programs_that_are_cut_up_for_threads_match_the_reference():
         _run(range(80, 140), fuzz.check, "numba")
 
 
+def test_a_program_whose_short_concatenations_llvm_would_join_wrongly():
+    _run([42202], fuzz.check, "numba")
+
+
 def test_gradients_match_central_differences():
     _run(range(60), fuzz.check_differences, "numpy", smooth=True)
 

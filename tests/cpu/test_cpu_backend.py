@@ -210,6 +210,7 @@ def test_narrower_processors(cpu, features):
     chosen = [
         folder / "test_cpu_products.py",
         folder / "test_accuracy.py",
+        folder / "test_cpu_shapes.py",
         f"{__file__}::test_any_number_of_threads_gives_the_reference[3]",
     ]
     environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}

@@ -24,16 +24,15 @@ def _machine() -> Any:
 def _object_code(text: str) -> bytes:
     machine, module = _machine(), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = host().triple, str(machine.target_data)
-    module.verify()
     # The code is vectorised and tiled already, so a few passes do all that the full pipeline would.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
-    passes.add_sroa_pass()  # again, for locals whose addresses have now become constants
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+    module.verify()  # of the passes too: emitting bad IR would end the process
     code: bytes = machine.emit_object(module)
     return code
 

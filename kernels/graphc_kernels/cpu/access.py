@@ -74,6 +74,10 @@ class RowAccess:
         itemsize, stride = 1 if counts else view.buffer.dtype.itemsize, view.strides[-1]
         place = self.starts[view]
         offset = None if shift is None else shift * itemsize
+        # At a constant address, a local becomes a register. Parts must not: LLVM 22 can join them in the wrong order.
+        whole = view.buffer.role == "local" and stride == 1 and self.width == view.buffer.size
+        if whole and shift is None and self._column.text == "0":
+            return place, self.lanes
         if stride == 1 and not counts and not (offset and offset.type.lanes):
             return place + (offset or 0) + self._column * itemsize, self.lanes
         if stride != 0:

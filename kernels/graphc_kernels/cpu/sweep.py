@@ -47,7 +47,7 @@ class SweepWriter:
             return
         reducing = [store for store in self.sweep.stores if store.combine and not self.memory.accumulates]
         sums = {store: self._new_sum(store) for store in reducing}
-        if stop is None and isinstance(width, int) and width <= self.lanes:  # with no loop, locals become registers
+        if stop is None and isinstance(width, int) and width <= self.lanes:
             self._vector(self.words.size(0), None if width == self.lanes else self.words.size(width), varying, sums)
         else:
             self._columns(start, stop, varying, sums)
