@@ -20,7 +20,7 @@ SUITE: dict[str, Model] = {
     "lstm-float64": CharLM("lstm", layers=2, hidden=128, rows=50, steps=50, dtype="float64"),
     "lstm-awkward": CharLM("lstm", layers=2, hidden=75, rows=7, steps=43, classes=83, embed=37),
     "mlstm": CharLM("mlstm", layers=1, hidden=200, rows=24, steps=60),
-    "mgu-awkward": CharLM("mgu", layers=2, hidden=139, rows=19, steps=57, classes=71, embed=50),
+    "mgu-awkward": CharLM("mgu", layers=2, hidden=151, rows=13, steps=61, classes=89, embed=45),
     "inference": Inference("lstm", layers=2, hidden=128, rows=50, steps=50),
     "sampling": Sampling("lstm", layers=2, hidden=128, rows=1, steps=100),
     "trivial": Trivial(),
