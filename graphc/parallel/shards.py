@@ -4,8 +4,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from graphc.errors import GraphcError
 from graphc.graph import dtypes, sizes
 from graphc.graph.sizes import Size
@@ -55,6 +53,4 @@ class Splitter:
 def _checked(item: Tensor | Size, value: Any) -> Any:
     if isinstance(item, Size):
         return size_argument(value, repr(item))
-    if type(value) is np.ndarray and value.dtype == item.dtype:
-        return value
     return dtypes.convert(value, item.dtype, f"the input {item.name!r} (declared at {item.source})")

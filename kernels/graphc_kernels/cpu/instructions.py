@@ -29,9 +29,8 @@ _INTRINSICS = {"fma": "fmuladd", "abs": "fabs", "round": "roundeven"}
 
 
 def compute(name: str, element: str, arguments: Sequence[Value]) -> Value:
-    """The op `name`, giving `element`s. It is a vector if any argument is."""
-    f, lanes = arguments[0].function, max(argument.type.lanes for argument in arguments)
-    first, *rest = (f.spread(argument, lanes) for argument in arguments)
+    """The op `name`, giving `element`s. The arguments have equally many lanes."""
+    f, (first, *rest) = arguments[0].function, arguments
     if name == "where":
         return f.select(first, *rest)
     if name == "cast":

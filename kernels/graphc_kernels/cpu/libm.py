@@ -9,17 +9,15 @@ import llvmlite.binding as llvm
 from graphc_kernels.cpu.ir import Type, Value
 from graphc_kernels.cpu.target import Target
 
-# The x86 vector ABI's letter for each feature, and its vectors' bytes.
-_VECTOR_ABIS = (("avx512f", "e", 64), ("avx2", "d", 32), ("avx", "c", 32))
-_BASE_ABI = ("b", 16)
+_ABI_LETTERS = {"avx512f": "e", "avx2": "d", "avx": "c"}  # in x86's vector ABI; without any of these, "b"
 
 
 def call(target: Target, name: str, arguments: Sequence[Value]) -> Value:
     """A scalar takes the vector form too: a value that two kernels compute must come out the same in both."""
     f, type = arguments[0].function, arguments[0].type
     name, itemsize = (name + "f", 4) if type.element == "float" else (name, 8)
-    letter, size = next((abi[1:] for abi in _VECTOR_ABIS if target.has(abi[0])), _BASE_ABI)
-    lanes, count = size // itemsize, type.lanes or 1
+    letter = next((letter for feature, letter in _ABI_LETTERS.items() if target.has(feature)), "b")
+    lanes, count = target.vector_bytes // itemsize, type.lanes or 1
     symbol = f"_ZGV{letter}N{lanes}{'v' * len(arguments)}_{name}"
     if not (target.is_x86 and _exists(symbol)):
         return _by_lanes(name, arguments)

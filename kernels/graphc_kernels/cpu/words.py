@@ -61,9 +61,10 @@ class Words:
     def _by_counters(self, dim: Dim, scale: int = 1) -> tuple[Dim, Value | int]:
         """`dim` with the function's own counters at 0, and `scale` times what they add to it."""
         moved: Value | int = 0
-        for name in sorted(sizes.names(dim) & self.counters.keys()):
+        for name, counter in sorted(self.counters.items()):
             factor, dim = sizes.split_multiples(dim, sizes.named(name))
-            moved = self.counters[name] * self.size(factor * scale) + moved
+            if factor != 0:
+                moved = counter * self.size(factor * scale) + moved
         return dim, moved
 
     def start(self, view: View) -> Value:
