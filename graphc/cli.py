@@ -1,13 +1,16 @@
 """The `graphc` command. Whatever a user can get wrong ends in one line and a non-zero status."""
 
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import typer
 
+from graphc._startup import INTERRUPTED
 from graphc.bench.command import bench
 from graphc.charlm import commands as charlm_commands
 from graphc.errors import GraphcError
@@ -25,21 +28,34 @@ def _root(context: typer.Context) -> None:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    with suppress(OSError):  # the terminal may be gone, and a warning must not end a run
+        print(f"{kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     _say("warning", message)
 
 
+def _drop_unwritable_output() -> None:
+    """Python would try to write it again at exit, print that failure and change the exit status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a model's characters
+        # A console may lack a model's characters. Line buffering makes a failure to write show where it can be told.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return app(arguments, prog_name="graphc", standalone_mode=False) or 0
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except typer.TyperException as error:
         _say("error", error.format_message())
         return error.exit_code
@@ -49,4 +65,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _say("error", f"out of memory. {error}")
     except GraphcError as error:
         _say("error", error)
+    finally:
+        _drop_unwritable_output()
     return 1

@@ -57,6 +57,31 @@ def test_a_small_file_trains_on_a_smaller_batch_under_a_bar(command, monkeypatch
     assert "━" in out
 
 
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (TEXT[:55], "--cell lstm"),
+        (TEXT[:105], "--cell gru"),
+        (TEXT[:200], "--cell lnlstm --batch 1 --length 7 --dropout 0.5"),
+        ("aaaaaa", "--cell rnn --batch 1 --length 2"),
+        ("ab", "--length 1 --val-fraction 0"),
+    ],
+    ids=["55", "105", "one-stream", "one-character", "two-characters"],
+)
+def test_every_command_takes_a_tiny_run(command, tmp_path, monkeypatch, content, options):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "t.txt", content)
+    first = f"train t.txt --out r --hidden 2 --layers 1 --epochs 1 {options}"
+    for line in [first, "train --out r --resume --epochs 2", "eval r t.txt", "sample r --length 5", "cells r t.txt"]:
+        assert command(line)[::2] == (0, ""), line
+    assert command("plot r")[::2] == (0, "")
+
+
+def test_a_picture_format_whose_program_is_missing(command, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert command("plot run -o plot.pgf")[2].startswith("error: cannot draw plot.pgf")
+
+
 def test_sample(command):
     assert command("sample run --prompt 'the \"quick\" b' --length 8 --temperature 0") == (0, TEXT[:21] + "\n", "")
     status, out, error = command("sample run --prompt é --length 9 --top-k 2")
@@ -104,6 +129,9 @@ def test_the_plot_draws_each_series():
             for options in [
                 *("--hidden 0", "--batch many", "--lr nan", "--lr -1", "--dropout 1", "--val-fraction 1", "--seed -1"),
                 *("--steps 0", "--threads 0", "--clip -1", "--lr-decay 2", "--optimizer best", "--momentum 0.9"),
+                *(f"--{name} 9000000000000000000" for name in ("hidden", "embed", "layers", "length")),
+                *(f"--{name} {2**63}" for name in ("batch", "seed", "threads", "epochs", "steps", "checkpoint-every")),
+                *("--hidden 1000000", "--layers 100000", "--lr inf", "--clip nan", "--val-fraction 0.999999999999"),
                 *("--cell lstn", "--cell missing.py:Cell", "--colour red"),
             ]
         ),
@@ -113,12 +141,15 @@ def test_the_plot_draws_each_series():
         ("sample damaged", "is damaged"),
         ("sample run --temperature -1", "--temperature"),
         ("sample run --top-k 0", "--top-k"),
+        (f"sample run --top-k {2**63}", "--top-k must be below"),
+        ("sample run --length 9000000000000000000", "GiB of memory"),
         ("sample run --checkpoint first", "--checkpoint"),
         ("sample run --cell gru", "--cell is gru"),
         ("eval run short.txt", "too short"),
         ("plot missing", "No such file"),
         ("plot run -o run.txt", "picture format"),
         ("cells run run.txt -o run.txt", "its own text"),
+        ("cells run run.txt -o run/last.safetensors", "a run's file"),
         ("cells run run.txt --start 99999", "--start 99999"),
     ],
 )
@@ -128,6 +159,13 @@ def test_a_mistake_gets_one_line(command, home, line, message):
     assert error.startswith("error: ") and error.count("\n") == 1
     assert message in error
     assert not (home / "new").exists()
+
+
+@pytest.mark.parametrize("name", ["hidden", "layers", "batch", "length", "rounds"])
+def test_a_benchmark_of_an_absurd_size_is_refused_before_it_starts(capsys, name):
+    assert cli.main(["bench", "numpy", f"--{name}", "9000000000000000000"]) in (1, 2)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and f"--{name}" in line
 
 
 def test_help_loads_no_heavy_library():

@@ -50,6 +50,7 @@ def test_a_bad_byte_is_placed_far_into_a_file(tmp_path):
         (b"\xef\xbb\xbf", None, "is empty"),
         ("plain".encode("utf-16-le"), None, "NUL.*--encoding"),
         (b"plain!", "utf-16", "cannot be read as utf-16"),
+        (rb"\ud800", "unicode_escape", "surrogates"),
         (b"plain", "klingon", "--encoding klingon"),
     ],
 )
@@ -98,6 +99,16 @@ def test_an_epoch_covers_the_training_text_in_unbroken_streams(size, batch):
     assert np.array_equal(np.concatenate([np.unique(windows), corpus.validation]), np.arange(size))
     assert len(corpus.validation) == max(2, round(size / 10))
     assert np.array_equal(corpus.window(corpus.steps_per_epoch), windows[0])
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3, 50])
+@pytest.mark.parametrize("length", [1, 2, 7])
+def test_an_epoch_of_a_text_of_any_size_predicts_every_character(batch, length):
+    for size in range(length + 1, 60):
+        corpus = Corpus(np.arange(size), batch, length, 0)
+        targets = np.concatenate([corpus.window(step)[1:] for step in range(corpus.steps_per_epoch)])
+        assert (np.diff(targets, axis=0) == 1).all()
+        assert np.array_equal(np.unique(targets), np.arange(1, size))
 
 
 @pytest.mark.parametrize("fraction", [0, 0.001, 0.05, 0.5, 0.99])

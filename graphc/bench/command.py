@@ -1,5 +1,6 @@
 """`graphc bench`"""
 
+import signal
 import sys
 from importlib import util
 from pathlib import Path
@@ -7,22 +8,24 @@ from typing import Annotated
 
 import typer
 
+from graphc import charlm
 from graphc.bench import backends as sides
 from graphc.bench import plot as plotting
 from graphc.bench import table
 from graphc.bench.harness import Settings
 from graphc.bench.process import count_cores
+from graphc.charlm import footprint, interruption
 from graphc.errors import GraphcError
 
 BASELINE = "numba"
 
-Rounds = Annotated[int, typer.Option(min=1, help="How many bursts each engine runs.")]
+Rounds = Annotated[int, typer.Option(min=1, max=10_000, help="How many bursts each engine runs.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Limit every engine to this many cores.")]
 
 
 def _sizes(text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+    if not all(part.isdecimal() and len(part) < 20 and int(part) > 0 for part in parts):
         raise GraphcError(f"--hidden takes positive whole numbers with commas between them, but got {text!r}")
     return sorted(set(map(int, parts)))
 
@@ -44,13 +47,16 @@ def bench(
 ) -> None:
     """Time the backends side by side on a character-level LSTM's training step."""
     sizes, chosen = _sizes(hidden), sides.precisions(backends or _installed_backends(), precision)
+    largest = charlm.Settings(layers=layers, hidden=sizes[-1], embed=sides.EMBED, batch=batch, length=length)
+    footprint.require_room_to_train(largest, sides.CLASSES, batch)
     if plot:
         plotting.check(plot)
     measurements = {}
     for size in sizes:
         print(f"timing hidden size {size}", file=sys.stderr)
         shape = sides.Shape(layers, size, batch, length)
-        measurements[size] = sides.measure(shape, chosen, Settings(rounds, threads=threads))
+        with interruption.handled(signal.default_int_handler):  # unwinding removes the processes and their caches
+            measurements[size] = sides.measure(shape, chosen, Settings(rounds, threads=threads))
     names = {backend: sides.label(backend, each) for backend, each in chosen.items()}
     baseline = names.get(BASELINE) or next(iter(names.values()))
     hardware = " and ".join([table.machine(count_cores(threads)), *sides.devices(chosen)])

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from graphc.bench.backends import Measurements
+from graphc.charlm import plotting
 from graphc.errors import GraphcError
 
 
@@ -34,4 +35,4 @@ def save(path: Path, measurements: Measurements, title: str) -> None:
     axes.set(xlabel="hidden size", ylabel="ms a training step")
     axes.set_title(title, fontsize="medium", wrap=True)
     axes.legend()
-    figure.savefig(path)
+    plotting.save(figure, path)

@@ -41,7 +41,10 @@ class Process:
         if threads:
             environment |= dict.fromkeys(_THREAD_LIMITS, str(count_cores(threads)))
         command = [sys.executable, "-P", "-c", "from graphc.bench.worker import serve; serve()"]
-        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        # In a process group of its own, Ctrl-C reaches only the harness, which then ends this process.
+        self._child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=0
+        )
         assert self._child.stdin and self._child.stdout
         self._requests, self._replies = self._child.stdin, self._child.stdout
         if threads and sys.platform == "linux":  # some engines have no other limit on their threads

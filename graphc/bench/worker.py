@@ -5,7 +5,6 @@ import math
 import os
 import pickle
 import pkgutil
-import signal
 import sys
 import time
 import traceback
@@ -97,7 +96,6 @@ def _wait_for_idle_threads(interval: float = 0.02, limit: float = 1.0) -> None:
 
 
 def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the harness ends this process
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an engine prints must not end up among the replies
     runner = Runner()
@@ -109,7 +107,7 @@ def serve() -> None:
             return
         try:
             reply = None, getattr(runner, method)(*arguments)
-        except (GraphcError, ImportError) as error:
+        except (GraphcError, ImportError, MemoryError) as error:
             reply = str(error), None
         except Exception:
             reply = traceback.format_exc(), None

@@ -3,16 +3,21 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 import graphc as gx
 from graphc.charlm import cell_types
-from graphc.charlm.model import Model
+from graphc.charlm.model import DIVERGED, Model
 from graphc.charlm.settings import Engine
+from graphc.errors import GraphcError
 from graphc.graph import tree
 from graphc.graph.dtypes import Array
 
 
+@gx.random.private_seed(0)
 def record(model: Model, tokens: Array, engine: Engine) -> dict[tuple[int, str], Array]:
     """A (units, time) array for each layer, counted from 1, and each name."""
+    model.require_finite()
     given = gx.input("tokens", ("time",), "int32")
     x = model.embedding(given[:, None])
     outputs: dict[tuple[int, str], gx.Tensor] = {}
@@ -20,7 +25,9 @@ def record(model: Model, tokens: Array, engine: Engine) -> dict[tuple[int, str],
         with cell_types.blamed(model.settings.cell):
             _, (x, signals) = gx.scan(functools.partial(_observed, cell), cell.initial(1), x)
         outputs |= {(layer, str(name)): value for name, value in signals.items()}
-    found = engine.compile([given], outputs)(tokens)
+    found, top = engine.compile([given], (outputs, x))(tokens)
+    if np.isnan(top).any():
+        raise GraphcError(f"the model's state becomes NaN on this text: {DIVERGED}")
     return {key: value.reshape(len(tokens), -1).T.astype("float32") for key, value in found.items()}
 
 

@@ -1,6 +1,7 @@
 """Finding a cell by its name, or as `file.py:Name`."""
 
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ BUILT_IN = {"lstm": gx.nn.LSTMCell, "gru": gx.nn.GRUCell, "rnn": gx.nn.RNNCell, 
 def split(cell: str) -> tuple[Path | None, str]:
     """The absolute path of a user's file, if there is one, and the name."""
     file, _, name = cell.rpartition(":")
-    return Path(file).resolve() if file else None, name
+    return Path(os.path.realpath(file)) if file else None, name
 
 
 def absolute(cell: str) -> str:

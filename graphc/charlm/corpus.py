@@ -1,8 +1,9 @@
 """A text split for training and validation, and the windows that training reads."""
 
+import bisect
 import hashlib
-import itertools
 import math
+import sys
 
 import numpy as np
 
@@ -15,14 +16,13 @@ class Corpus:
     """The end of the text is held out. The rest is `batch` streams, which an epoch reads side by side.
 
     The streams overlap a little, so that every window is full and every character is trained on. A text with
-    too few windows gets a smaller batch.
+    too few windows gets a smaller batch. A single stream has no other to overlap, so its last window may be short.
     """
 
     def __init__(self, tokens: Array, batch: int, length: int, val_fraction: float) -> None:
         size = _training_size(len(tokens), val_fraction)
         if size <= length:
-            sizes = itertools.count(int((length + 0.5) / (1 - val_fraction)))
-            needed = next(total for total in sizes if _training_size(total, val_fraction) > length)
+            needed = bisect.bisect(range(sys.maxsize), length, key=lambda total: _training_size(total, val_fraction))
             raise GraphcError(
                 f"the text has {len(tokens):,} characters, but --length {length} and --val-fraction {val_fraction} "
                 f"need at least {needed:,}: give more text, or a smaller --length"
@@ -37,8 +37,8 @@ class Corpus:
 
     def window(self, step: int) -> Array:
         """The (length + 1, batch) tokens of a step: all but the last row are inputs, all but the first targets."""
-        offset = step % self.steps_per_epoch * self.length
-        return self.training[offset:].take(self._first_window).astype(np.int32)
+        rest = self.training[step % self.steps_per_epoch * self.length :]
+        return rest.take(self._first_window[: len(rest)]).astype(np.int32)
 
     def frequencies(self, classes: int) -> Array:
         """Each token's share of the training text, counted once more than it occurs so that none is 0."""

@@ -2,12 +2,36 @@
 
 import math
 import statistics
+import sys
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TextIO, cast
 
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 10.0
+
+
+class _Output:
+    """Standard output, except that a failure to write is noted instead of raised: it must not cost the run."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+        self.failure: OSError | None = None
+
+    def write(self, text: str) -> None:
+        try:
+            if self.failure is None:
+                self._stream.write(text)
+                self._stream.flush()
+        except OSError as error:
+            self.failure = error
+
+    def flush(self) -> None:
+        """`write` has done so."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class Display:
@@ -16,7 +40,10 @@ class Display:
     def __init__(self, quiet: bool) -> None:
         from rich import console, progress
 
-        self._console = console.Console(quiet=quiet, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._output, quiet = _Output(), quiet or sys.stdout is None
+        self._console = console.Console(
+            file=cast(TextIO, self._output), quiet=quiet, highlight=False, markup=False, emoji=False, soft_wrap=True
+        )
         self._live = self._console.is_interactive and not quiet
         self._bar = progress.Progress(
             progress.BarColumn(),
@@ -28,15 +55,27 @@ class Display:
         )
         self._recent: list[Mapping[str, Any]] = []
 
+    @property
+    def pipe_closed(self) -> bool:
+        """Whether the program that read the output has gone, as `head` does."""
+        return isinstance(self._output.failure, BrokenPipeError)
+
     def say(self, line: str) -> None:
         self._console.print(line)
 
-    def begin(self, done: int, total: int, steps_per_epoch: int) -> None:
+    @contextmanager
+    def progress(self, done: int, total: int, steps_per_epoch: int) -> Iterator[None]:
+        """Inside, `add` shows each step's progress."""
         self._total, self._steps_per_epoch = total, steps_per_epoch
         self._task = self._bar.add_task("", total=total, completed=done)
         self._drawn, self._said = time.monotonic(), -math.inf
         if self._live:
             self._bar.start()
+        try:
+            yield
+        finally:
+            if self._live:
+                self._bar.stop()
 
     def add(self, row: Mapping[str, Any]) -> None:
         self._recent.append(row)
@@ -58,7 +97,3 @@ class Display:
         speed = 1 / statistics.fmean(1 / row["chars_per_second"] for row in self._recent)
         epoch = step / self._steps_per_epoch
         return f"epoch {epoch:.2f}  step {step}/{self._total}  loss {loss:.3f}  {speed:,.0f} chars/s"
-
-    def close(self) -> None:
-        if self._live:
-            self._bar.stop()

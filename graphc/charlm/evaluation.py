@@ -9,7 +9,7 @@ import numpy as np
 
 import graphc as gx
 from graphc.charlm import text
-from graphc.charlm.model import Model, Reading
+from graphc.charlm.model import DIVERGED, Model, Reading
 from graphc.charlm.settings import DEFAULT_ENGINE, Engine
 from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
@@ -43,11 +43,15 @@ def evaluate(
     model: Model, files: Sequence[str | Path], encoding: str | None = None, engine: Engine = DEFAULT_ENGINE
 ) -> dict[str, Any]:
     """`loss` in nats a character, `bits_per_character`, `perplexity`, and what was and was not scored."""
+    model.require_finite()
     what = ", ".join(map(str, files))
     tokens, unknown = model.alphabet.encode(text.read([Path(file) for file in files], encoding), what)
     if len(tokens) < 2:
         raise GraphcError(f"{what} is too short to score: it needs at least 2 characters that the model knows")
-    loss = Scorer(model, tokens, engine)()
+    with gx.random.private_seed(0):
+        loss = Scorer(model, tokens, engine)()
+    if math.isnan(loss):
+        raise GraphcError(f"the model's loss on {what} is NaN: {DIVERGED}")
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(loss))
     return {

@@ -10,8 +10,11 @@ import graphc as gx
 from graphc.charlm import cell_types
 from graphc.charlm.alphabet import Alphabet
 from graphc.charlm.settings import Settings
+from graphc.errors import GraphcError
 from graphc.graph import tree, walk
 from graphc.runtime.function import named
+
+DIVERGED = "its training has diverged, so use an earlier checkpoint or train again with a lower --lr"
 
 
 class Model(gx.nn.Layer):
@@ -56,6 +59,15 @@ class Model(gx.nn.Layer):
             carry, x = cell(carry, x)
             nexts.append(carry)
         return nexts, self.output(x)
+
+    def is_finite(self) -> bool:
+        """Whether no weight is NaN or inf. Only the output's bias may be -inf, which rules a character out."""
+        weights = self.variables.values()
+        return all((x.value < np.inf if x is self.output.bias else np.isfinite(x.value)).all() for x in weights)
+
+    def require_finite(self) -> None:
+        if not self.is_finite():
+            raise GraphcError(f"the model's weights hold NaN or inf: {DIVERGED}")
 
     def inherit(self, variables: Mapping[str, gx.Variable]) -> None:
         """Take the weights of a like model whose alphabet is the start of this one's."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.charlm import activations, probes, text
+from graphc.charlm import activations, probes, run, text
 from graphc.charlm.model import Model
 from graphc.charlm.settings import DEFAULT_ENGINE, Engine, require_at_least
 from graphc.errors import GraphcError
@@ -33,6 +33,8 @@ def write_page(
     require_at_least(1, length=length)
     if Path(output).exists() and Path(output).samefile(file):
         raise GraphcError(f"the page would replace its own text, {file}: choose another --output")
+    if Path(output).name in (run.BEST, run.LAST, run.METRICS):
+        raise GraphcError(f"the page would replace a run's file, {output}: choose another --output")
     shown = _excerpt(text.read([Path(file)], encoding), start, length + 1)
     if len(shown) > length:
         shown = shown[:length]

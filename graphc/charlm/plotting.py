@@ -11,22 +11,30 @@ from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
 from graphc.storage import write_atomically
 
-_KEYS = ("step", "train_loss", "val_loss", "grad_norm")
 _SMOOTHED_POINTS = 150
 
 
 def plot(directory: str | Path, output: str | Path | None = None) -> Path:
     """Draw a run, finished or not, to `output` or else to plot.png in its directory. Returns the path."""
     path = Path(output or Path(directory, "plot.png"))
-    rows = [[row.get(key) for key in _KEYS] for row in metrics.read(Path(directory, run.METRICS))]
+    logged = metrics.read(run.locate(Path(directory), run.METRICS))
+    rows = [[row.get(key) for key in ("step", *metrics.CURVES)] for row in logged]
     if not rows:
         raise GraphcError(f"{directory} has logged no step yet")
-    picture, kind = figure(*np.array(rows, float).T), path.suffix[1:].lower()
+    save(figure(*np.array(rows, float).T), path)
+    return path
+
+
+def save(picture: Any, path: Path) -> None:
+    """Write a matplotlib figure in the format that the path's suffix names."""
+    kind = path.suffix[1:].lower()
     if kind not in picture.canvas.get_supported_filetypes():
         raise GraphcError(f"{path} does not end in a picture format, such as .png, .svg or .pdf")
-    picture.savefig(data := io.BytesIO(), format=kind, dpi=120)
+    try:
+        picture.savefig(data := io.BytesIO(), format=kind, dpi=120)
+    except RuntimeError as error:  # a format may need another program, as .pgf needs TeX
+        raise GraphcError(f"cannot draw {path}: {error}") from None
     write_atomically(path, data.getvalue())
-    return path
 
 
 def figure(steps: Array, train_loss: Array, val_loss: Array, grad_norm: Array) -> Any:
@@ -43,7 +51,7 @@ def figure(steps: Array, train_loss: Array, val_loss: Array, grad_norm: Array) -
     losses.set(ylabel="loss (nats a character)")
     losses.legend(loc="upper right")
     _curve(norms, steps, grad_norm, "gradient norm")
-    norms.set(xlabel="step", ylabel="gradient norm, unclipped", yscale="log")
+    norms.set(xlabel="step", ylabel="gradient norm, unclipped", yscale="log" if (grad_norm > 0).any() else "linear")
     return picture
 
 

@@ -11,6 +11,7 @@ from graphc.charlm import cell_types
 from graphc.errors import GraphcError
 
 ARCHITECTURE = ("cell", "layers", "hidden", "embed")
+MOST_LAYERS = 1000  # every layer is compiled by itself, so far more would never start
 
 
 def option(name: str) -> str:
@@ -24,8 +25,9 @@ def require(ok: bool, name: str, wanted: str, value: Any) -> None:
 
 def require_at_least(least: int, **values: int | None) -> None:
     for name, value in values.items():
-        ok = value is None or (isinstance(value, int) and least <= value < 2**63)
-        require(ok, name, f"a whole number of at least {least}", value)
+        if value is not None:
+            require(isinstance(value, int) and least <= value, name, f"a whole number of at least {least}", value)
+            require(value < 2**63, name, "below 2**63", value)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Settings:
     def __post_init__(self) -> None:
         counts = ("layers", "hidden", "embed", "batch", "length", "lr_decay_after")
         require_at_least(1, **{name: getattr(self, name) for name in counts})
+        require(self.layers <= MOST_LAYERS, "layers", f"at most {MOST_LAYERS}", self.layers)
         require_at_least(0, seed=self.seed)
         require(0 < self.lr < math.inf, "lr", "a finite number above 0", self.lr)
         require(0 < self.lr_decay <= 1, "lr_decay", "above 0 and at most 1", self.lr_decay)

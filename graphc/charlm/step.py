@@ -27,11 +27,15 @@ class TrainingStep:
 
     def __call__(self, done: int) -> tuple[float, float]:
         """The loss and the gradient's norm, of the step that follows `done` others."""
-        epochs, place = divmod(done, self._corpus.steps_per_epoch)
+        place = done % self._corpus.steps_per_epoch
         if place == 0:
-            self._optimizer.lr = self._settings.rate(epochs)
+            self.set_rate(done)
         loss, norm = self.function(self._corpus.window(done)[:, self._rows], place == 0)
         return float(loss), float(norm)
+
+    def set_rate(self, done: int) -> None:
+        """Assign the learning rate of the step that follows `done` others."""
+        self._optimizer.lr = self._settings.rate(done // self._corpus.steps_per_epoch)
 
     # One process has little to do in the rest. `RankStep` has more.
 

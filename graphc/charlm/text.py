@@ -29,13 +29,15 @@ def read(paths: Sequence[Path], encoding: str | None = None) -> Iterator[str]:
 def _decoded(path: Path, encoding: str) -> Iterator[str]:
     try:
         file: TextIO = path.open(encoding=encoding)
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise GraphcError(f"--encoding {encoding} is not a text encoding that Python knows") from None
     with file:
         try:
-            yield file.read(1).removeprefix("\ufeff")
+            mark = "\ufeff"
             while piece := file.read(PIECE):
-                yield piece
+                piece.encode()  # refuses the lone surrogates that a few codecs let through
+                yield piece.removeprefix(mark)
+                mark = ""
         except UnicodeDecodeError as error:
             place = f"the byte {error.object[error.start]:#04x}"
             if file.seekable():  # a pipe cannot say where it is

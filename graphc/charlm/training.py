@@ -1,8 +1,10 @@
 """The training loop: truncated backpropagation through time, validation and checkpoints."""
 
+import importlib
 import math
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +20,7 @@ from graphc.charlm.ranks import RankStep
 from graphc.charlm.recorder import Recorder
 from graphc.charlm.settings import DEFAULT_ENGINE, Engine, require_at_least
 from graphc.charlm.step import TrainingStep
-from graphc.errors import GraphcError
+from graphc.errors import DivergedError, GraphcError
 from graphc.parallel.options import Exchange
 
 DEFAULT_EPOCHS = 5
@@ -44,9 +46,11 @@ def train(
     """Train on the files into the directory `out`, and return the model as of the last step.
 
     `settings` are fields of `Settings`. Training stops at `epochs` or `steps`, whichever comes first, counted
-    from the start of the run. Ctrl-C saves, and then raises KeyboardInterrupt.
+    from the start of the run. Ctrl-C, SIGTERM, SIGHUP and a closed pipe save, and then raise KeyboardInterrupt.
     With `parallel`, every rank of an MPI job makes this call, and rank 0 alone prints and writes.
     """
+    if parallel is not None:
+        _require_mpi_extra(parallel)
     leads = parallel is None or gx.parallel.rank() == 0
     if parallel is not None and engine.threads is None:
         engine = replace(engine, threads=gx.parallel.threads())
@@ -61,25 +65,42 @@ def train(
         begun = start.inheriting(run.Checkpoint.find(Path(init_from)), paths, encoding, settings)
     else:
         begun = start.afresh(paths, encoding, settings)
-    model, corpus = begun.model, begun.corpus
+    corpus, display = begun.corpus, Display(quiet or not leads)
     total = _total_steps(corpus, **limits)
-    with closing(Display(quiet or not leads)) as display:
+    with gx.random.private_seed(begun.settings.seed):
+        model = begun.new_model(1 if parallel is None else gx.parallel.size())
         _introduce(display, model, corpus)
         if parallel is None:
             step = TrainingStep(model, corpus, engine)
         else:
             step = RankStep(model, corpus, engine, parallel, {"steps": total, "checkpoint_every": checkpoint_every})
-        if not leads:
-            _Loop(corpus, step, None, None, display, checkpoint_every).run(0, total)
-            return model
-        scorer = Scorer(model, corpus.validation, engine) if len(corpus.validation) else None
-        with closing(Recorder(directory, model, step.state, {"source": begun.source, "limits": limits})) as recorder:
-            _require_free(directory, resume, overwrite)  # again, now under the lock: compiling takes a while
-            loop = _Loop(corpus, step, scorer, recorder, display, checkpoint_every)
+        scorer = Scorer(model, corpus.validation, engine) if leads and len(corpus.validation) else None
+    if resume:
+        step.set_rate(last.facts["step"])  # the settings decide it, whatever a load makes of the saved rate
+    if not leads:
+        _Loop(corpus, step, None, None, display, checkpoint_every).run(0, total)
+        return model
+    with closing(Recorder(directory, model, step.state, {"source": begun.source, "limits": limits})) as recorder:
+        _require_free(directory, resume, overwrite)  # again, now under the lock: compiling takes a while
+        loop = _Loop(corpus, step, scorer, recorder, display, checkpoint_every)
+        try:
             loop.run(recorder.resume() if resume else recorder.begin(), total)
-        if recorder.best_loss < math.inf:
-            display.say(f"best validation loss {recorder.best_loss:.4f}, kept in {directory / run.BEST}")
+        except DivergedError as error:
+            kept = "its earlier run" if recorder.saved_step is None else f"the checkpoint of step {recorder.saved_step}"
+            raise DivergedError(f"{error}. {directory} keeps {kept}") from None
+    if recorder.best_loss < math.inf:
+        display.say(f"best validation loss {recorder.best_loss:.4f}, kept in {directory / run.BEST}")
     return model
+
+
+def _require_mpi_extra(exchange: Exchange) -> None:
+    for package in ("mpi4py", "threadpoolctl", *(["ml_dtypes"] if exchange.compress == "bfloat16" else [])):
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            raise GraphcError(
+                f"--parallel needs {package}, from graphc's `mpi` extra: pip install 'graphc-compiler[mpi]' ({error})"
+            ) from None
 
 
 def _require_free(directory: Path, resume: bool, overwrite: bool) -> None:
@@ -122,22 +143,35 @@ class _Loop:
         done = self.step.begin(done)
         if done >= total:
             self.display.say(f"the run is already at step {done}: a larger --epochs or --steps continues it")
-        self.display.begin(done, total, self.corpus.steps_per_epoch)
-        with interruption.deferred() as signals, closing(self.step.turns(done, total)) as turns:
+        with (
+            interruption.deferred() as signals,
+            self.display.progress(done, total, self.corpus.steps_per_epoch),
+            closing(self.step.turns(done, total)) as turns,
+        ):
             for number in (before + 1 for before in turns):
                 row = self._timed_step(number)
                 milestone = number == total or number % self.corpus.steps_per_epoch == 0
-                stopping = self.step.should_stop(number, bool(signals))
+                stopping = self.step.should_stop(number, bool(signals) or self.display.pipe_closed)
                 if checkpoint := stopping or milestone or number % self.checkpoint_every == 0:
                     row |= self.step.settle()
                 if milestone and self.scorer is not None:
                     row["val_loss"] = self.scorer()
-                if self.recorder is not None:
-                    self.recorder.add(row, checkpoint)
+                self._record(row, checkpoint, final=stopping or number == total)
                 self.display.add(row)
                 if stopping:
                     self.display.say(f"interrupted and saved at step {number}: --resume continues the run")
                     raise KeyboardInterrupt
+
+    def _record(self, row: Mapping[str, Any], checkpoint: bool, final: bool) -> None:
+        """A step that is not finite is never saved. The run may yet recover, unless this step is its last."""
+        if self.recorder is None:
+            return
+        self.recorder.add(row)
+        if checkpoint and not self.recorder.save(row):
+            problem = f"step {row['step']} is not saved, since its loss or its weights are NaN or inf"
+            if final:
+                raise DivergedError(f"training has diverged, so try a lower --lr: {problem}")
+            warnings.warn(problem, RuntimeWarning, stacklevel=2)
 
     def _timed_step(self, number: int) -> dict[str, Any]:
         began = time.perf_counter()
