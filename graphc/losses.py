@@ -9,24 +9,13 @@ from typing import Any
 
 import graphc as gx
 from graphc.errors import DTypeError, GraphcError, ShapeError
-from graphc.graph.sizes import Shape
 from graphc.graph.tensor import Tensor
+from graphc.nn.padding import counted, zeroed
 from graphc.ops import operands
 from graphc.ops.elementwise import checked
 from graphc.ops.indexing import class_labels
 from graphc.optim.params import trainable, untrainable
 from graphc.settings import require_fraction
-
-
-def _counted(mask: Any, shape: Shape) -> Tensor | None:
-    """The mask as booleans. It fits the leading axes, so that a (time, batch) mask covers all features."""
-    if mask is None:
-        return None
-    keep = gx.astype(mask, "bool")
-    problem = f"a mask of shape {keep.shape} does not fit losses of shape {shape}"
-    if keep.ndim > len(shape):
-        raise ShapeError(problem)
-    return operands.stretch(keep.reshape(keep.shape + (1,) * (len(shape) - keep.ndim)), shape, problem)
 
 
 def _reduced(losses: Tensor, keep: Tensor | None, reduction: str, weights: Tensor | None = None) -> Tensor:
@@ -47,7 +36,7 @@ def _masked(x: Tensor, keep: Tensor | None, filler: int) -> Tensor:
 
 def _paired(name: str, prediction: Any, target: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     prediction, target = operands.same_shape(operands.promote(operands.floating(prediction), target), f"the {name}")
-    return prediction, target, _counted(mask, prediction.shape)
+    return prediction, target, counted(mask, prediction.shape, "losses")
 
 
 def squared(prediction: Any, target: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
@@ -129,7 +118,7 @@ def _classes(scores: Tensor, labels: Tensor, mask: Any, ignore_index: int | None
         raise DTypeError(f"class labels must be integers, but got {labels.dtype} of shape {labels.shape}")
     problem = f"scores of shape {scores.shape} need labels of shape {scores.shape[:-1]}, but got {labels.shape}"
     labels = operands.conform(labels, scores.shape[:-1], problem)
-    keep = _counted(mask, labels.shape)
+    keep = counted(mask, labels.shape, "losses")
     if ignore_index is not None:
         keep = labels != ignore_index if keep is None else keep & (labels != ignore_index)
     return class_labels(_masked(labels, keep, 0), scores.shape[-1]), keep
@@ -153,29 +142,42 @@ def cross_entropy(
     """-log softmax(logits)[label], with classes on the last axis.
 
     Labels are integers, or probabilities in the shape of `logits`. `weight` has a factor for each class.
+    A logit of -inf rules its class out, so `label_smoothing` is spread over the others.
     """
     require_fraction(label_smoothing=label_smoothing)
     logits = operands.floating(logits)
     labels = gx.asarray(labels, logits.dtype if operands.as_tensor(labels).dtype.kind == "f" else None)
     if logits.ndim == 0:
         raise ShapeError("cross_entropy needs logits with a last axis of classes, but got a scalar")
-    log_p, weights = gx.log_softmax(logits), None
     if weight is not None:
         weight = gx.asarray(weight, logits.dtype)
         weight = operands.conform(weight, logits.shape[-1:], f"{weight.shape} weights do not fit {logits.shape} logits")
-        log_p = log_p * weight
-    if labels.dtype.kind == "f" and labels.ndim == logits.ndim:
-        log_p, labels = operands.same_shape([log_p, labels], "cross_entropy with soft labels")
-        keep = _counted(mask, log_p.shape[:-1])
-        shares = labels if keep is None else gx.where(keep[..., None], labels, 0)
-        losses = gx.sum(_weighted(shares, -log_p), -1)
+    is_soft, weights = labels.dtype.kind == "f" and labels.ndim == logits.ndim, None
+    if is_soft:
+        logits, labels = operands.same_shape([logits, labels], "cross_entropy with soft labels")
+        keep = counted(mask, logits.shape[:-1], "losses")
     else:
         labels, keep = _classes(logits, labels, mask, ignore_index)
+    log_p = gx.log_softmax(zeroed(keep, logits))  # masking the losses alone would let NaN through to the gradient
+    if is_soft:
+        shares = zeroed(keep, labels)
+        losses = gx.sum(_weighted(shares if weight is None else shares * weight, -log_p), -1)
+    elif weight is None:
         losses = -_selected(log_p, labels)
-        weights = None if weight is None else weight[labels]
+    else:
+        weights = weight[labels]
+        losses = _weighted(weights, -_selected(log_p, labels))
     if label_smoothing:
-        losses = (1 - label_smoothing) * losses - label_smoothing * gx.mean(log_p, -1)
+        kept = _weighted(gx.asarray(1 - label_smoothing, losses.dtype), losses)
+        losses = kept + label_smoothing * _uniform_loss(log_p, weight)
     return _reduced(losses, keep, reduction, weights)
+
+
+def _uniform_loss(log_p: Tensor, weight: Tensor | None) -> Tensor:
+    """The cross-entropy with equal shares for the classes that are possible."""
+    possible = log_p != -gx.inf
+    terms = gx.where(possible, -log_p if weight is None else -log_p * weight, 0)
+    return gx.sum(terms, -1) / gx.maximum(gx.sum(possible.astype(log_p.dtype), -1), 1)
 
 
 def l1(params: Any) -> Tensor:

@@ -1,5 +1,6 @@
 import functools
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -94,6 +95,80 @@ def test_standardize():
     assert list(layer.variables) == ["mean", "std"]
 
 
+def test_standardize_keeps_float64_digits_and_float32_models(tmp_path):
+    data = 1.7e9 + np.array([[0.0], [0.25], [0.5]])
+    layer, expected = nn.Standardize(data), np.array([[-1], [0], [1]]) * 1.5**0.5
+    wide, narrow = gx.input("x", (3, 1), "float64"), gx.input("x", (3, 1))
+    assert_close(
+        [layer(wide).eval(x=data), layer.inverse(layer(wide)).eval(x=data) - data], [expected, 0 * data], 1e-12
+    )
+    assert_close(run(layer(data)), expected)
+    assert [y.dtype for y in (layer(narrow), layer(data), layer.inverse(narrow))] == [np.float32] * 3
+    gx.save(tmp_path / "file", {"mean": gx.state([1.0]), "std": gx.state([2.0])})
+    gx.load(tmp_path / "file", layer.variables)
+    assert run(layer([[5.0]])) == 2
+
+
+def test_standardize_leaves_out_what_is_masked():
+    data = np.array([[1, 10], [3, 30], [np.nan, 20]])
+    masked, by_rows = nn.Standardize(np.ma.masked_invalid(data)), nn.Standardize(data, mask=[True, True, False])
+    assert_close([masked.mean.value, masked.std.value], [np.array([2, 20]), np.array([1, (200 / 3) ** 0.5])])
+    assert [by_rows.mean.value.tolist(), by_rows.std.value.tolist()] == [[2, 20], [1, 10]]
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_standardize_reads_data_frames(library):
+    frame = pytest.importorskip(library).DataFrame
+    assert nn.Standardize(frame({"a": [1.0, 3.0], "b": [True, False]})).mean.value.tolist() == [2, 0.5]
+    with pytest.raises(gx.DTypeError, match="not all numbers"):
+        nn.Standardize(frame({"a": ["x", "y"]}))
+
+
+def test_standardize_reads_a_memory_map_in_parts(tmp_path):
+    data = np.memmap(tmp_path / "data", "uint16", "w+", shape=(80_000, 100))
+    data[::2] = 60_000
+    tracemalloc.start()
+    layer, (_, peak) = nn.Standardize(data), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < data.nbytes and {*layer.mean.value, *layer.std.value} == {30_000}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("float32", 1e14), ("float32", 1e20), ("float32", 1e38), ("float64", 1e200)]
+)
+def test_norms_of_large_values(backend, dtype, scale):
+    data, x = np.array([[3.0, 1, 2], [-1, 0, 0.5]]), gx.input("x", (2, 3), dtype)
+    ys = [nn.LayerNorm(3, 0)(x), nn.RMSNorm(3, 0)(x), nn.BatchNorm(3, 0)(x, training=True)]
+    f = gx.compile([x], (ys, gx.grad(gx.sum(ys[0][:, 0] + ys[1][:, 1]) * 1e4, x)), backend=backend)
+    (found, gradient), (expected, unscaled) = f(data * scale), f(data)
+    assert_close([found, gradient.astype(float) * scale / 1e4], [expected, unscaled / 1e4])
+
+
+@pytest.mark.parametrize("outlier", [1e20, np.inf, np.nan])
+def test_an_outlier_leaves_the_running_statistics_alone(backend, outlier):
+    norm, data = nn.BatchNorm(2), noise(64, 2)
+    data[0, 0] = outlier
+    run(norm(data, training=True), backend)
+    expected = np.array([0, 0.1 * data[:, 1].mean()]), np.array([1, 0.9 + 0.1 * data[:, 1].var(ddof=1)])
+    assert_close([norm.running_mean.value, norm.running_var.value], expected)
+
+
+def test_running_statistics_that_were_spoilt_start_afresh():
+    norm, data = nn.BatchNorm(2), noise(8, 2)
+    norm.running_var.value = [np.nan, np.inf]
+    run(norm(data, training=True))
+    assert_close(norm.running_var.value, data.var(0, ddof=1))
+
+
+def test_margins_for_each_side():
+    x, ones = np.float32([1, 2, 3, 4])[:, None, None], np.ones((3, 1, 1))
+    found = run([nn.conv1d(x, ones, 2, padding).flatten() for padding in ((0, 1), [(0, 1)], 1)])
+    assert [each.tolist() for each in found] == [[6, 7], [6, 7], [3, 9]]
+    shapes = [nn.conv2d(noise(1, 4, 4, 1), ones[:1, None], 1, each).shape for each in ((0, 1), ((0, 1), (2, 0)))]
+    assert shapes == [(1, 4, 6, 1), (1, 5, 6, 1)]
+    assert run(nn.avg_pool1d(x, 2, 2, (1, 1), count_include_pad=False)).ravel().tolist() == [1, 2.5, 4]
+
+
 def test_residual_blocks_pass_training_on():
     x, inner, shortcut = noise(4, 2), nn.Linear(2, 3), nn.Linear(2, 3)
     model = nn.Sequential(nn.Residual(inner, gx.relu, nn.Dropout(1.0), shortcut=shortcut), nn.flatten)
@@ -116,7 +191,7 @@ def test_convolution_and_pooling_match_plain_loops(backend):
 
 
 def test_convolution_and_pooling_gradients(backend):
-    x, conv = gx.param(noise(2, 5, 4, 2)), nn.Conv2d(2, 3, 3, stride=(2, 1), padding="same")
+    x, conv = gx.param(noise(2, 5, 4, 2)), nn.Conv2d(2, 3, 3, stride=(2, 1), padding=[(0, 2), 1])
     assert (
         gx.check_grad([nn.max_pool2d(conv(x), 2, stride) for stride in (1, 2)], [x, conv.weight], backend=backend)
         < 1e-5
@@ -194,6 +269,11 @@ def test_sinusoidal_positions():
         (lambda x: nn.Conv2d(3, 1, 3)(x), "batch, height, width, features"),
         (lambda x: nn.Conv1d(3, 1, 3, padding="full")(x[:, None]), "`padding`"),
         (lambda x: nn.max_pool1d(x[:, None], 2, padding=2), "nothing else"),
+        (lambda x: nn.max_pool1d(x[:, None], 2, padding=(0, 2)), "nothing else"),
+        (lambda x: nn.Conv2d(1, 1, 3, (1, 2), "same"), r"ambiguous.*padding=\[\(1, 1\), \(1, 1\)\]"),
+        (lambda x: nn.avg_pool1d(x[:, None], 2, padding="same"), "ambiguous"),
+        (lambda x: nn.Conv2d(1, 1, 3, padding=(1, 1, 1, 1)), "pair for 2 axes"),
+        (lambda x: nn.Standardize(x, mask=[0, 0, 0, 0]), "masked everywhere"),
         (lambda x: nn.attention(x, x, x, mask=np.zeros((4, 4))), "boolean"),
         (lambda x: nn.MultiheadAttention(5, 2), "heads"),
     ],

@@ -29,8 +29,9 @@ def test_losses_match_their_formulas(backend):
 
 
 @pytest.mark.parametrize("loss", FORMULAS)
-def test_masked_targets_reach_neither_loss_nor_gradient(backend, loss):
-    (target, expected), scores, keep = FORMULAS[loss], gx.param(SCORES), np.array([True, False, True, True])
+def test_masked_elements_reach_neither_loss_nor_gradient(backend, loss):
+    (target, expected), keep = FORMULAS[loss], np.array([True, False, True, True])
+    scores = gx.param(np.where(keep[:, None], SCORES, [np.nan, np.inf, -np.inf]))
     target = np.where(keep[:, None], target, np.nan)
     mean, total = (loss(scores, target, mask=keep, reduction=reduction) for reduction in ("mean", "sum"))
     assert_close(
@@ -62,6 +63,39 @@ def test_cross_entropy_with_labels(backend):
 def test_label_smoothing_mixes_in_the_uniform_distribution():
     smoothed = 0.7 * np.eye(3)[LABELS] + 0.1
     assert_close(run(losses.cross_entropy(SCORES, LABELS, label_smoothing=0.3)), -(smoothed * LOG_P).sum(-1).mean())
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2, "weight": [1, 2, 0]}])
+@pytest.mark.parametrize("filler", [np.nan, np.inf])
+def test_ignored_rows_of_logits_reach_no_gradient(backend, options, filler):
+    def results(logits, labels, **more):
+        logits = gx.param(logits)
+        loss = losses.cross_entropy(logits, labels, **options, **more)
+        return run([loss, gx.grad(loss, logits)], backend)
+
+    (loss, gradient), logits = results(SCORES, LABELS), np.r_[SCORES, [[filler, 0, 0]]]
+    expected = [loss, np.r_[gradient, np.zeros((1, 3))]]
+    assert_close(results(logits, [*LABELS, -100]), expected)
+    assert_close(results(logits, [*LABELS, 77], mask=[1, 1, 1, 1, 0]), expected)
+
+
+@pytest.mark.parametrize("weight", [None, np.float32([0, 2, 3]), np.float32([5, 2, 3])])
+@pytest.mark.parametrize("smoothing", [0, 0.1, 1])
+def test_a_class_of_minus_inf_is_as_if_absent(weight, smoothing):
+    def results(logits, labels, weight):
+        loss = losses.cross_entropy(logits, labels, weight=weight, label_smoothing=smoothing)
+        return run([loss, gx.grad(loss, logits)])
+
+    for labels, fewer in (([1], [0]), ([[0, 0.25, 0.75]], [[0.25, 0.75]])):
+        loss, gradient = results(gx.param([[1.0, 2]]), fewer, None if weight is None else weight[1:])
+        assert_close(results(gx.param([[-np.inf, 1, 2]]), labels, weight), [loss, np.c_[0, gradient]])
+
+
+def test_impossible_classes_cost_nothing_unless_they_count(backend):
+    smoothed = losses.cross_entropy([[-np.inf, 0, 0]], [1], label_smoothing=0.1)
+    weightless = losses.cross_entropy([[-np.inf, 0, 0]] * 2, [0, 1], weight=[0, 1, 1])
+    impossible = losses.cross_entropy([[-np.inf, 0, 0]], [0], label_smoothing=0.1)
+    assert_close(run([smoothed, weightless, impossible], backend), [np.log(2), np.log(2), np.inf])
 
 
 @pytest.mark.parametrize("labels", [np.array([2, -100, 1, 0]), SHARES / SHARES.sum(-1, keepdims=True)])

@@ -109,10 +109,63 @@ def test_pytorch_weights_give_the_same_outputs(backend, kind, options):
     torch = pytest.importorskip("torch")
     module, data, lengths = getattr(torch.nn, kind)(3, 4, **options), noise(5, 3, 3), [5, 3, 1]
     packed, _ = module(torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(data), lengths))
-    model = nn.from_torch(torch.nn.ModuleDict({"encoder": module}).state_dict(), "encoder")
+    model = nn.from_torch(torch.nn.ModuleDict({"encoder": module}).state_dict(), "encoder", nonlinearity="tanh")
     assert_close(
         run(nn.unroll(model, data, lengths=lengths)[1], backend), torch.nn.utils.rnn.pad_packed_sequence(packed)[0]
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("RNN", {"nonlinearity": "relu", "num_layers": 2}), ("GRU", {"bias": False}), ("LSTM", {"batch_first": True})],
+)
+def test_pytorch_modules_give_the_same_outputs(kind, options, dtype):
+    torch = pytest.importorskip("torch")
+    module, data = getattr(torch.nn, kind)(3, 4, **options).to(getattr(torch, dtype)), noise(5, 2, 3)
+    torch.nn.utils.parametrizations.weight_norm(module, "weight_hh_l0")
+    model = nn.from_torch(torch.nn.ModuleDict({"encoder": module}), "encoder.")
+    found = run(nn.unroll(model, data)[1])
+    assert found.dtype == dtype.replace("bfloat16", "float32")
+    assert any(name.endswith("b") for name in model.variables) == module.bias
+    if dtype == "bfloat16":
+        module.float()  # which also computes the parametrized weight with more digits
+    axes = (0, int(module.batch_first))
+    expected = module(torch.tensor(data.astype(found.dtype)).swapaxes(*axes))[0].swapaxes(*axes)
+    assert_close(found, expected, {"float64": 1e-12, "float32": 2e-5, "bfloat16": 1e-2}[dtype])
+
+
+def test_pytorch_modules_keep_their_dropout_and_frozen_weights():
+    torch = pytest.importorskip("torch")
+    module, cell = torch.nn.GRU(3, 4, 2, dropout=0.25), torch.nn.RNNCell(3, 2, bias=False, nonlinearity="relu")
+    module.weight_hh_l1.requires_grad = module.bias_hh_l0.requires_grad = False
+    model = nn.from_torch(module)
+    assert [name for name, each in model.variables.items() if not each.trainable] == [
+        "cells.0.b_candidate",
+        "cells.1.U",
+    ]
+    assert model.between.rate == 0.25 and all(each.trainable for each in model.unfreeze().variables.values())
+    assert_close(
+        run(nn.from_torch(cell)(gx.zeros((5, 2)), gx.asarray(noise(5, 3)))[0]), cell(torch.tensor(noise(5, 3)))
+    )
+    weights = module.bfloat16().state_dict()
+    assert_close(nn.from_torch(weights).cells[0].W.value, weights["weight_ih_l0"].float().T, 0)
+
+
+def test_pytorch_modules_that_cannot_be_read_are_refused():
+    torch, prune = pytest.importorskip("torch"), pytest.importorskip("torch.nn.utils.prune")
+    normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.GRU(3, 4), "weight_hh_l0")
+    cases = {
+        "pass the module itself": (normed.state_dict(), None),
+        "remove the hook": (prune.identity(torch.nn.GRU(3, 4), "weight_hh_l0"), None),
+        "the module's is 'tanh'": (torch.nn.RNN(3, 4), "relu"),
+        "only a plain RNN": (torch.nn.LSTM(3, 4), "relu"),
+        "proj_size": (torch.nn.LSTM(3, 4, proj_size=2), None),
+        "try the prefix '0'": (torch.nn.Sequential(torch.nn.GRU(3, 4)), None),
+    }
+    for message, (module, nonlinearity) in cases.items():
+        with pytest.raises(gx.GraphcError, match=message):
+            nn.from_torch(module, nonlinearity=nonlinearity)
 
 
 def test_pytorch_weights_load_without_pytorch():
@@ -164,6 +217,8 @@ def test_a_wide_beam_finds_the_most_probable_sequence(backend):
         (lambda xs: nn.unroll(nn.Stacked(nn.RNNCell(3, 3), nn.RNNCell(3, 3), dropout=0.1), xs), "training="),
         (lambda xs: nn.from_torch({"rnn.weight_ih_l0": xs[0]}), "try the prefix 'rnn.'"),
         (lambda xs: nn.from_torch({"weight_ih": xs[0], "weight_hh": xs[0]}), "no RNN's"),
+        (lambda xs: nn.from_torch({"weight_ih": xs[0], "weight_hh": xs[0, :, :2]}), "tanh RNN from a relu RNN"),
+        (lambda xs: nn.RNNCell(3, 2, nonlinearity="gelu"), "`nonlinearity`"),
     ],
 )
 def test_mistakes_are_named(make, message):

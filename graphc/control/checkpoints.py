@@ -3,10 +3,10 @@
 Both forms make a loop that saves nothing but its carries.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+import graphc as gx
 from graphc.control.closures import sealed
 from graphc.control.tracing import Body, keep_if, trace_loop
 from graphc.graph import tree
@@ -17,8 +17,10 @@ from graphc.primitives import views
 
 def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, such that the backward pass keeps only its tensor arguments, and computes the rest again."""
+    return gx.nn.layer.Wrapped(function, _recomputing)
 
-    @functools.wraps(function)
+
+def _recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
     def recomputed(*arguments: Any, **options: Any) -> Any:
         given = tree.leaves((arguments, options))
         xs = {i: x[None] for i, x in enumerate(given) if isinstance(x, Tensor)}

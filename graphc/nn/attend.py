@@ -1,5 +1,7 @@
 """Attention."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -10,31 +12,87 @@ from graphc.graph.tensor import Tensor
 from graphc.nn import init
 from graphc.nn.basic import Dropout, Linear, call
 from graphc.nn.layer import Layer
-from graphc.nn.recurrent import sequence_mask
-from graphc.ops.operands import floating
+from graphc.nn.padding import valid_steps, zeroed
+from graphc.ops.operands import floating, promote, require
+from graphc.primitives.reductions import MIN
 from graphc.settings import require_count
 
 
 def attention_weights(query: Any, key: Any, mask: Any = None, causal: bool = False) -> Tensor:
     """softmax(query @ keyᵀ / sqrt(width)), of shape (..., queries, keys). A query that may see nothing gets zeros."""
-    query = floating(query)
-    scores = (query * gx.rsqrt(gx.asarray(query.shape[-1], query.dtype))) @ gx.matrix_transpose(key)
-    if mask is not None:
-        if gx.asarray(mask).dtype.kind == "f":  # an additive mask of 0 and -inf would be read the wrong way round
-            raise DTypeError("an attention mask is boolean, and true where a query may look")
-        scores = gx.where(mask, scores, -gx.inf)
-    if causal:
-        scores = gx.where(gx.tril(gx.ones(scores.shape[-2:], "bool")), scores, -gx.inf)
-    return gx.softmax(scores)
+    (query, key), nans = _quarantined(promote(floating(query), key), mask, causal)
+    return _marked(_weights(query, key, mask, causal), nans)
 
 
 def attention(query: Any, key: Any, value: Any, mask: Any = None, causal: bool = False) -> Tensor:
     """Scaled dot-product attention on tensors of shape (..., length, width).
 
-    `mask` broadcasts to (..., queries, keys), and is true where a query may look. With `causal`, query i
-    sees keys 0 to i.
+    `mask` broadcasts to (..., queries, keys), and is true where a query may look. With `causal`, the queries belong
+    to the last of the keys, and each sees those up to its own.
     """
-    return gx.matmul(attention_weights(query, key, mask, causal), value)
+    query, key, value = promote(floating(query), key, value)
+    if value.ndim == 1:  # one number for each key
+        return attention(query, key, value[:, None], mask, causal)[..., 0]
+    (query, key, value), nans = _quarantined([query, key, value], mask, causal)
+    return _marked(_weights(query, key, mask, causal) @ value, nans)
+
+
+def _weights(query: Tensor, key: Tensor, mask: Any, causal: bool) -> Tensor:
+    scores = (query * gx.rsqrt(gx.asarray(query.shape[-1], query.dtype))) @ gx.matrix_transpose(key)
+    visible = _visible(query, key, mask, causal)
+    return gx.softmax(scores if visible is None else gx.where(visible, scores, -gx.inf))
+
+
+def _visible(query: Tensor, key: Tensor, mask: Any, causal: bool) -> Tensor | None:
+    """Where a query may look, in a shape that broadcasts to (..., queries, keys); None for everywhere."""
+    visible = None if mask is None else _as_mask(mask)
+    if not causal:
+        return visible
+    earlier = gx.arange(key.shape[-2]) <= _places(query, key)
+    return earlier if visible is None else visible & earlier
+
+
+def _as_mask(mask: Any) -> Tensor:
+    flags = gx.asarray(mask)
+    if flags.dtype.kind == "f":  # an additive mask of 0 and -inf would be read the wrong way round
+        raise DTypeError("an attention mask is boolean, and true where a query may look")
+    return flags.astype("bool").reshape(flags.shape or (1,))
+
+
+def _places(query: Tensor, key: Tensor) -> Tensor:
+    """The index of each query's own key, of shape (queries, 1)."""
+    if min(query.ndim, key.ndim) < 2:
+        raise ShapeError(f"causal attention needs (..., length, width), but got {query.shape} and {key.shape}")
+    queries, keys = query.shape[-2], key.shape[-2]
+    problem = f"causal attention needs a key for each query, but got {queries} queries and {keys} keys"
+    return require(gx.arange(queries)[:, None] + (keys - queries), keys, queries, problem, equal=False)
+
+
+def _quarantined(inputs: list[Tensor], mask: Any, causal: bool) -> tuple[list[Tensor], Tensor | None]:
+    """Queries, keys and values with zeros for NaN and inf; and NaN for each query that meets any of those, else 0.
+
+    A product would otherwise carry NaN through a weight of 0, both forwards and backwards.
+    """
+    if mask is None and not causal:
+        return inputs, None
+    # NaN in a row that is not finite. It is made from the data, so that `find_nan` can follow it to its source.
+    of_queries, *others = (gx.sum(gx.stop_gradient(x) * 0, -1) for x in inputs)
+    (query, key), of_keys = inputs[:2], functools.reduce(operator.add, others)
+    of_queries, of_keys = of_queries[..., None], of_keys[..., None, :] if query.ndim > 1 else of_keys
+    if mask is None:  # linear in the length, where the general form is quadratic
+        places = gx.where(gx.isnan(of_keys), gx.arange(key.shape[-2]), key.shape[-2])
+        first_bad = MIN(places, axes=(places.ndim - 1,))  # unlike gx.min, it allows no keys
+        nans = of_queries + gx.where(first_bad <= _places(query, key), gx.sum(of_keys, -1, keepdims=True), 0)
+    else:
+        visible = gx.asarray(_visible(query, key, mask, causal))
+        seen = gx.sum(gx.where(visible, of_keys, 0), -1, keepdims=True)
+        nans = gx.where(gx.any(visible, -1, keepdims=True), of_queries, 0) + seen
+    return [gx.where(gx.isfinite(x), x, 0) for x in inputs], nans
+
+
+def _marked(y: Tensor, nans: Tensor | None) -> Tensor:
+    """Unlike `where`, a sum lets the NaN that a loss makes of these rows come back in the gradient."""
+    return y if nans is None else y + nans
 
 
 class MultiheadAttention(Layer):
@@ -62,22 +120,34 @@ class MultiheadAttention(Layer):
         causal: bool = False,
         training: bool | None = None,
     ) -> Tensor:
-        """`lengths` hides the padding of what is looked at. `mask` broadcasts to (batch, heads, queries, keys)."""
-        memory = gx.asarray(x if memory is None else memory)
+        """`lengths` hides the padding of what is looked at. `mask` broadcasts to (batch, heads, queries, keys).
+
+        In self-attention, padded steps output zeros.
+        """
+        is_self = memory is None or memory is x
+        x, memory = (self._sequences(each) for each in (x, x if memory is None else memory))
+        if (valid := valid_steps(memory, lengths, "MultiheadAttention")) is not None:
+            present = valid.T[:, None, None, :]
+            mask = present if mask is None else present & _as_mask(mask)
+            x, memory = zeroed(valid if is_self else None, x), zeroed(valid, memory)
+        inputs, nans = _quarantined([gx.moveaxis(each[:, :, None], 0, 2) for each in (x, memory)], mask, causal)
+        x, memory = (gx.moveaxis(each[:, 0], 1, 0) for each in inputs)
         query, key, value = self._split(self.query(x)), self._split(self.key(memory)), self._split(self.value(memory))
-        if lengths is not None:
-            present = sequence_mask(lengths, memory.shape[0]).T[:, None, None, :]
-            mask = present if mask is None else present & mask
-        weights = attention_weights(query, key, mask, causal)
+        weights = _weights(query, key, mask, causal)
         if self.dropout is not None:
             weights = call(self.dropout, weights, training=training)
         mixed = gx.moveaxis(weights @ value, 2, 0)
-        return self.output(mixed.reshape(*mixed.shape[:2], self.output.weight.shape[0]))
+        y = self.output(mixed.reshape(*mixed.shape[:2], self.output.weight.shape[0]))
+        return zeroed(valid if is_self else None, _marked(y, None if nans is None else gx.sum(nans, 1).swapaxes(0, 1)))
+
+    def _sequences(self, x: Any) -> Tensor:
+        sequences = promote(x, self.query.weight)[0]
+        if sequences.ndim != 3:
+            raise ShapeError(f"MultiheadAttention needs the shape (time, batch, width), but got {sequences.shape}")
+        return sequences
 
     def _split(self, x: Tensor) -> Tensor:
         """(time, batch, width) as (batch, heads, time, width / heads)."""
-        if x.ndim != 3:
-            raise ShapeError(f"MultiheadAttention needs the shape (time, batch, width), but got {x.shape}")
         return gx.moveaxis(x.reshape(*x.shape[:2], self.heads, x.shape[2] // self.heads), 0, 2)
 
 

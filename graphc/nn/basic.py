@@ -1,7 +1,10 @@
-"""Dense layers, embeddings, dropout, and ways to join layers."""
+"""Dense layers, embeddings, dropout, and calling a layer with the options that it takes."""
 
+import functools
 import inspect
 import math
+import re
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,39 +72,49 @@ def flatten(x: Any) -> Tensor:
     return gx.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
 
 
-def call(layer: Callable[..., Any], *arguments: Any, training: bool | None) -> Any:
-    """Call a layer or a function, with `training` if it has such a parameter."""
-    parameter = inspect.signature(layer).parameters.get("training")
-    if parameter is not None and training is not None:
-        return layer(*arguments, training=training)
-    if parameter is not None and parameter.default is parameter.empty:
-        raise gx.GraphcError(f"{type(layer).__name__} differs between training and use: pass training=True or False")
-    return layer(*arguments)
+def call(layer: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Call a layer or a function with those of `options` that it takes. An option that is None is not passed."""
+    given = {name: value for name, value in options.items() if value is not None and takes(layer, name)}
+    rewind_draws = gx.random.bookmark()
+    try:
+        return layer(*arguments, **given)
+    except TypeError as error:
+        if "training" not in given and re.search(r"missing \d+ required .*'training'", str(error)):
+            inner = str(error).partition("(")[0].removesuffix(".__call__")
+            raise gx.GraphcError(f"{inner} differs between training and use: pass training=True or False") from error
+        if (refused := _refused_inside_wrapper(error)) not in given:
+            raise
+    rewind_draws()
+    return call(layer, *arguments, **{name: value for name, value in given.items() if name != refused})
 
 
-class Sequential(Layer):
-    """Layers and functions, applied in turn. `training` goes to those that take it."""
-
-    def __init__(self, *layers: Callable[..., Any]) -> None:
-        for layer in layers:
-            if not callable(layer):
-                raise gx.GraphcError(f"expected layers or functions as separate arguments, but got {layer!r:.60}")
-        self.layers = list(layers)
-
-    def __call__(self, x: Any, *, training: bool | None = None) -> Any:
-        for layer in self.layers:
-            x = call(layer, x, training=training)
-        return x
+def _refused_inside_wrapper(error: TypeError) -> str | None:
+    """The option that a function with `**options` passed on to one that does not take it. Only a call can tell."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+    if not found or any(found[1] in code.co_varnames for code in codes):  # something did take it, and then failed
+        return None
+    return found[1] if codes[-1].co_flags & inspect.CO_VARKEYWORDS else None
 
 
-class Residual(Sequential):
-    """x + layers(x), or shortcut(x) + layers(x) where the layers change the shape."""
+def takes(layer: Callable[..., Any], name: str) -> bool:
+    """Whether `layer` has such a parameter, or may pass one on through `**options`. A partial keeps what it binds."""
+    if isinstance(layer, functools.partial):
+        return name not in layer.keywords and takes(layer.func, name)
+    inner = getattr(layer, "__wrapped__", None)
+    try:
+        parameters = inspect.signature(layer, follow_wrapped=False).parameters
+    except ValueError:  # some built-in functions have no signature, and wrapper objects none of their own
+        return inner is not None and takes(inner, name)
+    if name in parameters:
+        return True
+    forwards = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if inner is None:
+        return forwards and bool(getattr(layer, "_takes_option", lambda _: True)(name))
+    if takes(inner, name) and not forwards and name in inspect.signature(inner).parameters:
+        raise gx.GraphcError(f"{name_of(inner)} takes `{name}`, but its wrapper does not: give that `**options`")
+    return forwards and takes(inner, name)
 
-    def __init__(self, *layers: Callable[..., Any], shortcut: Callable[..., Any] | None = None) -> None:
-        super().__init__(*layers)
-        self.shortcut = shortcut
 
-    def __call__(self, x: Any, *, training: bool | None = None) -> Tensor:
-        kept = x if self.shortcut is None else call(self.shortcut, x, training=training)
-        terms = [gx.asarray(kept), super().__call__(x, training=training)]
-        return gx.add(*operands.same_shape(terms, "a residual block (see `shortcut=`)"))
+def name_of(layer: Callable[..., Any]) -> str:
+    return str(getattr(layer, "__name__", type(layer).__name__))

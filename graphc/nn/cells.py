@@ -8,6 +8,7 @@ import graphc as gx
 from graphc.graph.tensor import Tensor
 from graphc.nn import init
 from graphc.nn.activations import silu
+from graphc.nn.basic import call
 from graphc.nn.layer import Layer
 from graphc.nn.normalisation import LayerNorm
 from graphc.settings import require_count
@@ -27,11 +28,11 @@ class Cell(Layer):
         return gx.zeros((batch, self.hidden))
 
     def activations(self, carry: Any, x: Tensor) -> tuple[Any, Activations]:
-        """The next carry, and every gate and state by name. "h" is the output."""
+        """The next carry, and every gate and state by name. "h" is the output. It may also take `training`."""
         raise NotImplementedError
 
-    def __call__(self, carry: Any, x: Tensor) -> tuple[Any, Tensor]:
-        carry, named = self.activations(carry, x)
+    def __call__(self, carry: Any, x: Tensor, *, training: bool | None = None) -> tuple[Any, Tensor]:
+        carry, named = call(self.activations, carry, x, training=training)
         return carry, named["h"]
 
 
@@ -40,19 +41,33 @@ class _Dense(Cell):
 
     gates = 1
 
-    def __init__(self, inputs: int, hidden: int) -> None:
+    def __init__(self, inputs: int, hidden: int, bias: bool = True) -> None:
         super().__init__(inputs, hidden)
         width, bound = self.gates * hidden, hidden**-0.5
         self.W = gx.param(init.uniform((inputs, width), bound), "W")
         self.U = gx.param(init.uniform((hidden, width), bound), "U")
-        self.b = gx.param(init.uniform(width, bound), "b")
+        self.b = gx.param(init.uniform(width, bound), "b") if bias else None
+
+    def initial(self, batch: Any) -> Any:
+        return gx.zeros((batch, self.hidden), self.U.dtype)
+
+
+def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
 
 
 class RNNCell(_Dense):
-    """Elman's cell. The carry is h."""
+    """Elman's cell, whose `nonlinearity` is "tanh" or "relu". The carry is h."""
+
+    def __init__(self, inputs: int, hidden: int, bias: bool = True, nonlinearity: str = "tanh") -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise gx.GraphcError(f"`nonlinearity` must be 'tanh' or 'relu', but got {nonlinearity!r}")
+        super().__init__(inputs, hidden, bias)
+        self.nonlinearity = nonlinearity
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
-        h = gx.tanh(x @ self.W + carry @ self.U + self.b)
+        sums = _plus(x @ self.W + carry @ self.U, self.b)
+        h = gx.tanh(sums) if self.nonlinearity == "tanh" else gx.relu(sums)
         return h, {"h": h}
 
 
@@ -61,15 +76,15 @@ class GRUCell(_Dense):
 
     gates = 3
 
-    def __init__(self, inputs: int, hidden: int) -> None:
-        super().__init__(inputs, hidden)
-        self.b_candidate = gx.param(init.uniform(hidden, hidden**-0.5), "b_candidate")
+    def __init__(self, inputs: int, hidden: int, bias: bool = True) -> None:
+        super().__init__(inputs, hidden, bias)
+        self.b_candidate = gx.param(init.uniform(hidden, hidden**-0.5), "b_candidate") if bias else None
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
-        xr, xz, xn = gx.split(x @ self.W + self.b, 3, axis=-1)
+        xr, xz, xn = gx.split(_plus(x @ self.W, self.b), 3, axis=-1)
         hr, hz, hn = gx.split(carry @ self.U, 3, axis=-1)
         r, z = gx.sigmoid(xr + hr), gx.sigmoid(xz + hz)
-        n = gx.tanh(xn + r * (hn + self.b_candidate))
+        n = gx.tanh(xn + r * _plus(hn, self.b_candidate))
         h = (1 - z) * n + z * carry
         return h, {"h": h, "reset": r, "update": z, "candidate": n}
 
@@ -84,7 +99,7 @@ class LSTMCell(_Dense):
 
     def activations(self, carry: Any, x: Tensor) -> tuple[Any, Activations]:
         h, c = carry
-        i, f, g, o = gx.split(self._gate_inputs(x @ self.W + h @ self.U + self.b), 4, axis=-1)
+        i, f, g, o = gx.split(self._gate_inputs(_plus(x @ self.W + h @ self.U, self.b)), 4, axis=-1)
         i, f, g, o = gx.sigmoid(i), gx.sigmoid(f), gx.tanh(g), gx.sigmoid(o)
         c = f * c + i * g
         h = o * gx.tanh(self._exposed(c))
@@ -100,8 +115,8 @@ class LSTMCell(_Dense):
 class LayerNormLSTMCell(LSTMCell):
     """An LSTM that normalises its summed pre-activations, and c on its way to h."""
 
-    def __init__(self, inputs: int, hidden: int) -> None:
-        super().__init__(inputs, hidden)
+    def __init__(self, inputs: int, hidden: int, bias: bool = True) -> None:
+        super().__init__(inputs, hidden, bias)
         self.norm_gates, self.norm_c = LayerNorm(4 * hidden), LayerNorm(hidden)
 
     def _gate_inputs(self, sums: Tensor) -> Tensor:
@@ -117,15 +132,18 @@ class GatedLinearCell(Cell):
     Δ, v and g depend on the input alone, so every product leaves the loop. The carry is c.
     """
 
-    def __init__(self, inputs: int, hidden: int) -> None:
+    def __init__(self, inputs: int, hidden: int, bias: bool = True) -> None:
         super().__init__(inputs, hidden)
         self.W = gx.param(init.uniform((inputs, 3 * hidden), inputs**-0.5), "W")
-        self.b = gx.param(np.zeros(3 * hidden), "b")
+        self.b = gx.param(np.zeros(3 * hidden), "b") if bias else None
         self.log_rate = gx.param(np.linspace(np.log(0.01), np.log(2), hidden), "log_rate")  # long to short memories
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
-        delta, v, g = gx.split(x @ self.W + self.b, 3, axis=-1)
+        delta, v, g = gx.split(_plus(x @ self.W, self.b), 3, axis=-1)
         a = gx.exp(-gx.softplus(delta) * gx.exp(self.log_rate))
         c = a * carry + (1 - a) * v
         gate = silu(g)
         return c, {"h": c * gate, "c": c, "forget": a, "output": gate}
+
+
+STOCK_CELLS = (RNNCell, GRUCell, LSTMCell, LayerNormLSTMCell, GatedLinearCell)

@@ -6,7 +6,7 @@ one matrix product.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import graphc as gx
@@ -14,11 +14,13 @@ from graphc.errors import GraphcError, ShapeError
 from graphc.graph.tensor import Tensor
 from graphc.nn import init
 from graphc.nn.layer import Layer
+from graphc.nn.padding import Resize, chosen, padded_batch, valid_steps, zeroed
 from graphc.ops import operands
 from graphc.primitives.views import narrow
 from graphc.settings import require_count
 
 Sizes = int | Sequence[int]  # one for all axes of the window, or one for each
+Padding = int | Sequence[Sizes] | str  # the same, or a (before, after) pair in place of a width; or a style
 
 _LAYOUTS = {1: ((0,), "(time, batch, features)"), 2: ((1, 2), "(batch, height, width, features)")}
 
@@ -32,9 +34,14 @@ def _each(name: str, sizes: Any, rank: int, least: int = 1) -> list[int]:
     return found
 
 
-def _margins(padding: Sizes | str, extents: list[int]) -> list[tuple[int, int]]:
+def _extents(window: list[int], dilation: Sizes) -> list[int]:
+    return [gap * (size - 1) + 1 for size, gap in zip(window, _each("dilation", dilation, len(window)))]
+
+
+def _margins(padding: Padding, extents: list[int], stride: Sizes) -> list[tuple[int, int]]:
+    """The widths before and after each axis."""
     if not isinstance(padding, str):
-        return [(width, width) for width in _each("padding", padding, len(extents), least=0)]
+        return _explicit_margins(padding, len(extents))
     styles = {
         "valid": [(0, 0) for _ in extents],
         "same": [((extent - 1) // 2, extent // 2) for extent in extents],
@@ -42,15 +49,51 @@ def _margins(padding: Sizes | str, extents: list[int]) -> list[tuple[int, int]]:
     }
     if padding not in styles:
         raise GraphcError(f"`padding` must be a width, 'valid', 'same' or 'causal', but got {padding!r}")
+    if padding == "same" and max(_each("stride", stride, len(extents))) > 1:
+        raise GraphcError(
+            f"padding='same' is ambiguous with a stride of {stride}, as libraries place its margins differently: "
+            f"give a (before, after) pair for each axis, such as padding={styles['same']}"
+        )
     return styles[padding]
 
 
-def _padded(x: Tensor, extents: list[int], padding: Sizes | str, filler: float) -> Tensor:
+def _explicit_margins(padding: Any, rank: int) -> list[tuple[int, int]]:
+    """An entry for each axis, which is a width or a pair. With one axis, two widths can only be its pair."""
+    entries = list(padding) if isinstance(padding, tuple | list) else [padding] * rank
+    if rank == 1 and len(entries) == 2:
+        entries = [entries]
+    if len(entries) != rank:
+        raise GraphcError(f"`padding` needs a width or a (before, after) pair for {rank} axes, but got {padding!r}")
+    return [(before, after) for before, after in (_each("padding", entry, 2, least=0) for entry in entries)]
+
+
+def output_lengths(lengths: Any, size: Sizes, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1) -> Tensor:
+    """Each sequence's length after a convolution or pooling along time. It is 0 if no window fits."""
+    ends, extents = operands.as_indices(lengths, "lengths"), _extents(_each("size", size, 1), dilation)
+    room = ends + sum(_margins(padding, extents, stride)[0]) - extents[0]
+    return gx.where((ends > 0) & (room >= 0), room // _each("stride", stride, 1)[0] + 1, 0)
+
+
+def _along_time(
+    slide: Callable[[Tensor], Tensor], x: Any, lengths: Any, filler: float, what: str, *window: Any
+) -> Tensor:
+    """`slide(x)`, such that each padded sequence gives what it would alone, then zeros. `window` is its geometry."""
+    valid = valid_steps(gx.asarray(x), lengths, what)
+    if valid is None:
+        return slide(x)
+    y = slide(chosen(valid, x, filler))
+    resize = Resize(valid.shape[0], y.shape[0], lambda old: output_lengths(old, *window))
+    if (batch := padded_batch.get()) is not None:
+        batch.resizes.append(resize)
+    return zeroed(valid_steps(y, resize.lengths(lengths), what), y)
+
+
+def _padded(x: Tensor, extents: list[int], stride: Sizes, padding: Padding, filler: float) -> Tensor:
     """`x` with its margins, in which a window that spans `extents` must fit."""
     axes, layout = _LAYOUTS[len(extents)]
     if x.ndim != len(axes) + 2:
         raise ShapeError(f"expected the shape {layout}, but got {x.shape}")
-    margins = dict(zip(axes, _margins(padding, extents)))
+    margins = dict(zip(axes, _margins(padding, extents, stride)))
     problem = f"a window that spans {tuple(extents)} does not fit the shape {x.shape}, read as {layout}"
     x = gx.pad(x, [margins.get(axis, (0, 0)) for axis in range(x.ndim)], filler)
     for axis, extent in zip(axes, extents):
@@ -59,13 +102,13 @@ def _padded(x: Tensor, extents: list[int], padding: Sizes | str, filler: float) 
 
 
 def _shifted(
-    x: Tensor, window: list[int], stride: Sizes, padding: Sizes | str, dilation: Sizes = 1, filler: float = 0
+    x: Tensor, window: list[int], stride: Sizes, padding: Padding, dilation: Sizes = 1, filler: float = 0
 ) -> list[Tensor]:
     """For each place in the window, in row-major order, what it sees at every output position."""
     axes = _LAYOUTS[len(window)][0]
     strides, gaps = _each("stride", stride, len(axes)), _each("dilation", dilation, len(axes))
-    extents = [gap * (size - 1) + 1 for size, gap in zip(window, gaps)]
-    x = _padded(x, extents, padding, filler)
+    extents = _extents(window, dilation)
+    x = _padded(x, extents, stride, padding, filler)
     parts = [x]
     for axis, size, step, gap, extent in zip(axes, window, strides, gaps, extents):
         count = (x.shape[axis] - extent) // step + 1
@@ -73,7 +116,9 @@ def _shifted(
     return parts
 
 
-def _convolved(rank: int, x: Any, weight: Any, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> Tensor:
+def _convolved(
+    rank: int, x: Any, weight: Any, bias: Tensor | None, stride: Sizes, padding: Padding, dilation: Sizes, lengths: Any
+) -> Tensor:
     x, weight = operands.promote(operands.floating(x), weight)
     problem = (
         f"conv{rank}d needs inputs {_LAYOUTS[rank][1]} and weights (*window, features, outputs), "
@@ -82,18 +127,26 @@ def _convolved(rank: int, x: Any, weight: Any, stride: Sizes, padding: Sizes | s
     if weight.ndim != rank + 2:
         raise ShapeError(problem)
     x = operands.conform(x, (*x.shape[:-1], weight.shape[-2]), problem)
-    patches = gx.concat(_shifted(x, [int(size) for size in weight.shape[:rank]], stride, padding, dilation), axis=-1)
-    return gx.matmul(patches, weight.reshape(-1, weight.shape[-1]))
+    window = [int(size) for size in weight.shape[:rank]]
+
+    def slide(x: Tensor) -> Tensor:
+        patches = gx.concat(_shifted(x, window, stride, padding, dilation), axis=-1)
+        y = gx.matmul(patches, weight.reshape(-1, weight.shape[-1]))
+        return y if bias is None else y + bias
+
+    return slide(x) if rank > 1 else _along_time(slide, x, lengths, 0, "conv1d", window, stride, padding, dilation)
 
 
-def conv1d(x: Any, weight: Any, stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1) -> Tensor:
-    """Correlate (time, batch, inputs) with (window, inputs, outputs)."""
-    return _convolved(1, x, weight, stride, padding, dilation)
+def conv1d(
+    x: Any, weight: Any, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1, *, lengths: Any = None
+) -> Tensor:
+    """Correlate (time, batch, inputs) with (window, inputs, outputs). Steps past `lengths` are padding."""
+    return _convolved(1, x, weight, None, stride, padding, dilation, lengths)
 
 
-def conv2d(x: Any, weight: Any, stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1) -> Tensor:
+def conv2d(x: Any, weight: Any, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1) -> Tensor:
     """Correlate (batch, height, width, inputs) with (window height, window width, inputs, outputs)."""
-    return _convolved(2, x, weight, stride, padding, dilation)
+    return _convolved(2, x, weight, None, stride, padding, dilation, None)
 
 
 class _Convolution(Layer):
@@ -105,20 +158,17 @@ class _Convolution(Layer):
         outputs: int,
         kernel_size: Sizes,
         stride: Sizes = 1,
-        padding: Sizes | str = 0,
+        padding: Padding = 0,
         dilation: Sizes = 1,
         bias: bool = True,
     ) -> None:
         require_count(inputs=inputs, outputs=outputs)
         window = _each("kernel_size", kernel_size, self.rank)
+        _margins(padding, _extents(window, dilation), stride)  # a mistake is raised where it is made
         bound = (inputs * math.prod(window)) ** -0.5
         self.stride, self.padding, self.dilation = stride, padding, dilation
         self.weight = gx.param(init.uniform((*window, inputs, outputs), bound), "kernel")
         self.bias = gx.param(init.uniform(outputs, bound), "bias") if bias else None
-
-    def __call__(self, x: Any) -> Tensor:
-        y = _convolved(self.rank, x, self.weight, self.stride, self.padding, self.dilation)
-        return y if self.bias is None else y + self.bias
 
 
 class Conv1d(_Convolution):
@@ -126,24 +176,27 @@ class Conv1d(_Convolution):
 
     rank = 1
 
+    def __call__(self, x: Any, *, lengths: Any = None) -> Tensor:
+        return _convolved(1, x, self.weight, self.bias, self.stride, self.padding, self.dilation, lengths)
+
 
 class Conv2d(_Convolution):
     """Convolution over (batch, height, width, features)."""
 
     rank = 2
 
+    def __call__(self, x: Any) -> Tensor:
+        return _convolved(2, x, self.weight, self.bias, self.stride, self.padding, self.dilation, None)
 
-def _windows(
-    rank: int, x: Any, size: Sizes, stride: Sizes | None, padding: Sizes | str, filler: float
-) -> tuple[Tensor, list[int]]:
+
+def _windows(x: Tensor, window: list[int], stride: Sizes, padding: Padding, filler: float) -> tuple[Tensor, list[int]]:
     """`x` with new axes that run through each window, and which those are."""
-    window = _each("size", size, rank)
-    if any(before >= extent for (before, _), extent in zip(_margins(padding, window), window)):
-        raise GraphcError(f"with a padding of {padding}, some windows of size {size} would hold nothing else")
-    x = operands.floating(x)
-    if stride is not None and _each("stride", stride, rank) != window:
+    rank = len(window)
+    if any(max(margin) >= extent for margin, extent in zip(_margins(padding, window, stride), window)):
+        raise GraphcError(f"with a padding of {padding}, some windows of size {window} would hold nothing else")
+    if _each("stride", stride, rank) != window:
         return gx.stack(_shifted(x, window, stride, padding, filler=filler)), [0]
-    blocks = _padded(x, window, padding, filler)  # windows that tile the input are a view of it
+    blocks = _padded(x, window, stride, padding, filler)  # windows that tile the input are a view of it
     axes = [axis + i for i, axis in enumerate(_LAYOUTS[rank][0])]  # each split moves the later axes along
     for axis, extent in zip(axes, window):
         count = blocks.shape[axis] // extent
@@ -152,19 +205,55 @@ def _windows(
     return blocks, [axis + 1 for axis in axes]
 
 
-def max_pool1d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes | str = 0) -> Tensor:
+def _pooled(
+    reduce: Callable[..., Tensor], rank: int, x: Any, size: Sizes, stride: Sizes | None, padding: Padding, lengths: Any
+) -> Tensor:
+    x, window, filler = operands.floating(x), _each("size", size, rank), -math.inf if reduce is gx.max else 0
+    steps = window if stride is None else stride
+
+    def slide(x: Tensor) -> Tensor:
+        return reduce(*_windows(x, window, steps, padding, filler))
+
+    return slide(x) if rank > 1 else _along_time(slide, x, lengths, filler, "pooling", window, steps, padding)
+
+
+def _averaged(
+    rank: int, x: Any, size: Sizes, stride: Sizes | None, padding: Padding, count_include_pad: bool, lengths: Any
+) -> Tensor:
+    mean = _pooled(gx.mean, rank, x, size, stride, padding, lengths)
+    if count_include_pad:
+        return mean
+    filled = _pooled(gx.mean, rank, gx.ones_like(x, mean.dtype)[..., :1], size, stride, padding, lengths)
+    return mean / gx.where(filled == 0, 1, filled)
+
+
+def max_pool1d(
+    x: Any, size: Sizes, stride: Sizes | None = None, padding: Padding = 0, *, lengths: Any = None
+) -> Tensor:
     """The largest value in each window along time. Windows do not overlap unless `stride` says so."""
-    return gx.max(*_windows(1, x, size, stride, padding, -math.inf))
+    return _pooled(gx.max, 1, x, size, stride, padding, lengths)
 
 
-def max_pool2d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes | str = 0) -> Tensor:
-    return gx.max(*_windows(2, x, size, stride, padding, -math.inf))
+def max_pool2d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Padding = 0) -> Tensor:
+    """`max_pool1d` over height and width."""
+    return _pooled(gx.max, 2, x, size, stride, padding, None)
 
 
-def avg_pool1d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes | str = 0) -> Tensor:
-    """The mean of each window along time. Padding counts as zeros."""
-    return gx.mean(*_windows(1, x, size, stride, padding, 0))
+def avg_pool1d(
+    x: Any,
+    size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    count_include_pad: bool = True,
+    lengths: Any = None,
+) -> Tensor:
+    """The mean of each window along time. As in PyTorch, the margins count as zeros unless told otherwise."""
+    return _averaged(1, x, size, stride, padding, count_include_pad, lengths)
 
 
-def avg_pool2d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes | str = 0) -> Tensor:
-    return gx.mean(*_windows(2, x, size, stride, padding, 0))
+def avg_pool2d(
+    x: Any, size: Sizes, stride: Sizes | None = None, padding: Padding = 0, *, count_include_pad: bool = True
+) -> Tensor:
+    """`avg_pool1d` over height and width."""
+    return _averaged(2, x, size, stride, padding, count_include_pad, None)

@@ -6,6 +6,7 @@ from typing import Any
 import graphc as gx
 from graphc.graph import tree
 from graphc.graph.tensor import Tensor
+from graphc.nn.padding import chosen
 from graphc.settings import require_count, require_nonnegative
 
 
@@ -35,12 +36,14 @@ def beam_search(
 
     def extend(state: Any, _: None) -> tuple[Any, Any]:
         carry, tokens, scores, ended, counts = state
-        carry, logits = step(carry, tokens)
+        # A beam that has ended repeats its first step, so `step` never sees what lies past an end.
+        carry, logits = step(*chosen(~ended, (carry, tokens), tree.map_leaves(gx.stop_gradient, start[:2])))
         classes = logits.shape[-1]
         only_end = gx.where(gx.one_hot(end, classes), 0, -gx.inf)
         totals = scores[:, None] + gx.where(ended[:, None], only_end, gx.log_softmax(logits).astype("float32"))
         scores, best = gx.top_k(totals.reshape(shape[0], width * classes), width)
         parents, tokens = (first_rows + best // classes).flatten(), (best % classes).astype("int32").flatten()
+        tokens = gx.where(scores.flatten() == -gx.inf, end, tokens)  # there were more beams than possible tokens
         carry, counts = tree.map_leaves(lambda x: x[parents], (carry, counts + ~ended))
         return (carry, tokens, scores.flatten(), tokens == end, counts), (parents, tokens)
 

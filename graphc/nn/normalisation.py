@@ -5,18 +5,31 @@ from typing import Any
 import numpy as np
 
 import graphc as gx
-from graphc.graph import dtypes
+from graphc.graph.dtypes import FLOAT32
 from graphc.graph.tensor import Tensor
 from graphc.nn.layer import Layer
+from graphc.nn.padding import counted, running_rows, valid_steps, zeroed
 from graphc.ops import operands
+from graphc.ops.elementwise import checked
 from graphc.settings import require_count, require_flag, require_fraction, require_nonnegative
 
+_TOO_FEW = "batch norm needs at least 2 values of each feature in training: use a larger batch, or LayerNorm"
 
-def _features(x: Any, like: Tensor, layer: Layer) -> Tensor:
+
+def features(x: Any, like: Tensor, layer: Layer) -> Tensor:
     """`x`, whose last axis must match even where it would broadcast."""
     tensor = operands.floating(x)
     problem = f"{type(layer).__name__} needs {like.size} features on the last axis, but got the shape {tensor.shape}"
     return operands.conform(tensor, (*tensor.shape[:-1], like.size), problem)
+
+
+def _shrinking(x: Tensor, axes: Any) -> Tensor:
+    """A factor that keeps squares and their gradients in range. It is exactly 1 unless some value is huge.
+
+    What it shrinks stays far above any `eps`, so a normalised result does not depend on it.
+    """
+    limit = 2.0 ** (30 if x.dtype == FLOAT32 else 250)
+    return gx.stop_gradient(limit / gx.maximum(gx.max(gx.abs(x), axes, keepdims=True), limit))
 
 
 class _Scaled(Layer):
@@ -32,7 +45,8 @@ class LayerNorm(_Scaled):
     """Normalises each row over its features, then applies a learned gain and bias."""
 
     def __call__(self, x: Any) -> Tensor:
-        rows = _features(x, self.weight, self)
+        rows = features(x, self.weight, self)
+        rows = rows * _shrinking(rows, -1)
         centred = rows - gx.mean(rows, -1, keepdims=True)
         variance = gx.mean(centred * centred, -1, keepdims=True)
         return centred * gx.rsqrt(variance + self.eps) * self.weight + self.bias
@@ -48,14 +62,16 @@ class RMSNorm(Layer):
         self.weight = gx.param(np.ones(width), "gain")
 
     def __call__(self, x: Any) -> Tensor:
-        rows = _features(x, self.weight, self)
+        rows = features(x, self.weight, self)
+        rows = rows * _shrinking(rows, -1)
         return rows * gx.rsqrt(gx.mean(rows * rows, -1, keepdims=True) + self.eps) * self.weight
 
 
 class BatchNorm(_Scaled):
     """Normalises each feature over all other axes in training, and by running statistics afterwards.
 
-    Any function that computes a training output also updates those statistics.
+    Any function that computes a training output also updates those statistics, except for a feature whose
+    values in this batch are too large to square, or are not finite.
     """
 
     def __init__(self, width: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
@@ -65,43 +81,54 @@ class BatchNorm(_Scaled):
         self.running_mean = gx.state(np.zeros(width), "running_mean")
         self.running_var = gx.state(np.ones(width), "running_var")
 
-    def __call__(self, x: Any, *, training: bool) -> Tensor:
+    def __call__(self, x: Any, *, training: bool, mask: Any = None, lengths: Any = None) -> Tensor:
+        """Rows count only where `mask`, which fits the leading axes, holds, and within `lengths`. Others give zeros."""
         require_flag(training=training)
-        rows = _features(x, self.weight, self)
+        rows = features(x, self.weight, self)
+        keep = counted(mask, rows.shape[:-1], "rows")
+        if lengths is not None or (training and mask is None):
+            keep = _both(keep, counted(valid_steps(rows, lengths, "BatchNorm"), rows.shape[:-1], "rows"))
         if not training:
-            return (rows - self.running_mean) * (gx.rsqrt(self.running_var + self.eps) * self.weight) + self.bias
-        axes, count = tuple(range(rows.ndim - 1)), rows.size // self.weight.size
-        problem = "batch norm needs at least 2 values of each feature in training: use a larger batch, or LayerNorm"
-        rows = operands.require(rows, count, 2, problem, equal=False)
-        mean = gx.mean(rows, axes)
-        centred = rows - mean
-        variance = gx.mean(centred * centred, axes)
+            scale = gx.rsqrt(self.running_var + self.eps) * self.weight
+            return zeroed(keep, (rows - self.running_mean) * scale + self.bias)
+        rows = operands.require(rows, rows.size // self.weight.size, 2, _TOO_FEW, equal=False)
+        for running in running_rows.get():
+            keep = _both(keep, counted(running, rows.shape[:-1], "BatchNorm's rows (batch, ...) in a padded `unroll`"))
+        return self._trained(rows) if keep is None else self._trained_on_some(rows, keep)
+
+    def _trained(self, rows: Tensor) -> Tensor:
+        count = gx.asarray(rows.size // self.weight.size, rows.dtype)
+        return self._updating(*self._normalised(rows, None, count), count)
+
+    def _trained_on_some(self, rows: Tensor, keep: Tensor) -> Tensor:
+        count = gx.sum(keep)
+        if not running_rows.get():  # in a loop, the longest sequence is bound to end alone
+            count = checked(count, count != 1, 0, gx.ShapeError, _TOO_FEW)
+        count = count.astype(rows.dtype)
+        y, mean, variance = self._normalised(zeroed(keep, rows), keep, gx.maximum(count, 1))
+        y = zeroed(keep, y)
+        updated: Tensor = gx.cond(count > 1, lambda: self._updating(y, mean, variance, count), lambda: y)
+        return updated
+
+    def _normalised(self, rows: Tensor, keep: Tensor | None, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, and the batch's mean and variance. The variance is inf if the square of a value is."""
+        axes = tuple(range(rows.ndim - 1))
+        top = gx.max(gx.abs(rows), axes)
+        factor = _shrinking(top, ())
+        mean = gx.sum(rows, axes) / count
+        centred = zeroed(keep, rows - mean) * factor
+        variance = gx.sum(centred * centred, axes) / count
         y = centred * (gx.rsqrt(variance + self.eps) * self.weight) + self.bias
-        for running, seen in ((self.running_mean, mean), (self.running_var, variance * count / (count - 1))):
-            y = gx.with_update(y, running, running + self.momentum * (seen.astype(running.dtype) - running))
+        return y, mean, gx.where(gx.isfinite(top * top), variance / factor / factor, gx.inf)
+
+    def _updating(self, y: Tensor, mean: Tensor, variance: Tensor, count: Tensor) -> Tensor:
+        """`y`, with the updates of the running statistics. One that is not finite, as loaded, starts afresh."""
+        variance = (variance * (count / (count - 1))).astype(self.running_var.dtype)
+        for running, seen in ((self.running_mean, mean.astype(variance.dtype)), (self.running_var, variance)):
+            moved = gx.where(gx.isfinite(running), running + self.momentum * (seen - running), seen)
+            y = gx.with_update(y, running, gx.where(gx.isfinite(variance), moved, running))
         return y
 
 
-class Standardize(Layer):
-    """Gives each input feature mean 0 and deviation 1, by fixed statistics of the training `data`.
-
-    They are state, so they are saved with the model. A constant feature is only shifted.
-    """
-
-    def __init__(self, data: Any) -> None:
-        array = dtypes.as_numbers(data, "the data to standardize")
-        if array.ndim < 2 or array.size == 0:
-            raise gx.ShapeError(f"Standardize needs data of shape (samples, ..., features), but got {array.shape}")
-        axes = tuple(range(array.ndim - 1))
-        if (bad := np.flatnonzero(~np.isfinite(array).all(axes))).size:
-            raise gx.GraphcError(f"feature {bad[0]} of the data to standardize holds NaN or inf")
-        constant = array.min(axes) == array.max(axes)
-        self.mean = gx.state(array.mean(axes, np.float64), "mean")
-        self.std = gx.state(np.where(constant, 1, array.std(axes, np.float64)), "std")
-
-    def __call__(self, x: Any) -> Tensor:
-        return (_features(x, self.mean, self) - self.mean) / self.std
-
-    def inverse(self, y: Any) -> Tensor:
-        """Back to the data's own units, for a model whose targets were standardized."""
-        return _features(y, self.mean, self) * self.std + self.mean
+def _both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a & b

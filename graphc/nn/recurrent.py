@@ -4,22 +4,16 @@ import functools
 from typing import Any, NoReturn
 
 import graphc as gx
+from graphc.control.closures import sealed
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import tree
-from graphc.graph.tensor import Tensor
+from graphc.graph.tensor import Tensor, next_serial
 from graphc.nn.basic import Dropout, call
+from graphc.nn.cells import STOCK_CELLS
 from graphc.nn.layer import Layer
-from graphc.ops import operands
-from graphc.ops.elementwise import checked
-
-
-def sequence_mask(lengths: Any, time: Any) -> Tensor:
-    """Booleans of shape (time, batch) that are true before each sequence's end."""
-    ends, steps = operands.as_indices(lengths, "lengths"), gx.arange(time)
-    if ends.ndim != 1:
-        raise ShapeError(f"`lengths` needs the shape (batch,), but got {ends.shape}")
-    text = "a sequence's length is {value}, but the batch has {limit} steps"
-    return steps[:, None] < checked(ends, (ends >= 0) & (ends <= steps.size), steps.size, gx.OutOfRangeError, text)
+from graphc.nn.padding import chosen, per_step, running_rows, setting, valid_steps, zeroed
+from graphc.ops.operands import promote
+from graphc.primitives.reductions import MAX
 
 
 def unroll(
@@ -43,38 +37,17 @@ def unroll(
     if not (sequences := tree.leaves(xs)) or any(x.ndim < 2 for x in sequences):
         raise ShapeError(f"unroll needs sequences (time, batch, ...), but got {[x.shape for x in sequences]}")
     time, batch = sequences[0].shape[:2]
-    valid = None if lengths is None else _per_step(sequence_mask(lengths, time), (time, batch), "lengths")
-    resets = None if resets is None else _per_step(gx.astype(resets, "bool"), (time, batch), "resets")
-    if valid is not None:
-        xs = _zeroed(valid, xs)  # whatever pads a sequence, even NaN, must not reach the weights' gradients
-        resets = None if resets is None else resets & valid
+    valid = valid_steps(sequences[0], lengths, "unroll")
+    resets = None if resets is None else per_step(gx.astype(resets, "bool"), (time, batch), "resets")
+    if valid is not None and resets is not None:
+        resets = resets & valid
     return _run(cell, _initial(cell, batch) if carry is None else carry, xs, valid, resets, reverse, training)
-
-
-def _per_step(flags: Tensor, shape: tuple[Any, Any], name: str) -> Tensor:
-    return operands.conform(flags, shape, f"`{name}` covers {flags.shape}, but the sequences' (time, batch) is {shape}")
 
 
 def _initial(cell: Any, batch: Any) -> Any:
     if not hasattr(cell, "initial"):
         raise GraphcError(f"{cell!r:.60} has no `.initial(batch)`, which gives a cell's first carry")
     return cell.initial(batch)
-
-
-def _chosen(flags: Tensor, yes: Any, no: Any) -> Any:
-    """`where` on every leaf, with the flags on its leading axes."""
-
-    def choose(a: Any, b: Any) -> Tensor:
-        a = gx.asarray(a)
-        problem = f"with `lengths` or `resets`, a cell's carries and outputs need the batch first, but got {a.shape}"
-        a = operands.conform(a, flags.shape + a.shape[flags.ndim :], problem)
-        return gx.where(flags.reshape(flags.shape + (1,) * (a.ndim - flags.ndim)), a, b)
-
-    return tree.map_leaves(choose, yes, no)
-
-
-def _zeroed(keep: Tensor, values: Any) -> Any:
-    return _chosen(keep, values, tree.map_leaves(gx.zeros_like, values))
 
 
 def _run(
@@ -84,12 +57,51 @@ def _run(
         return cell._run(carry, xs, valid, resets, reverse, training)
     fresh = None if resets is None else _initial(cell, resets.shape[1])
 
-    def step(before: Any, now: Any) -> tuple[Any, Any]:
-        x, is_valid, is_reset = now
-        after, y = call(cell, before if is_reset is None else _chosen(is_reset, fresh, before), x, training=training)
-        return (after, y) if is_valid is None else (_chosen(is_valid, after, before), _zeroed(is_valid, y))
+    def run(carry: Any, xs: Any, stand_in: Any = None) -> tuple[Any, Any]:
+        """`stand_in` is the carry that padded steps read in place of their own."""
 
-    return gx.scan(step, carry, (xs, valid, resets), reverse=reverse)
+        def step(before: Any, now: Any) -> Any:
+            x, is_valid, is_reset = now
+            read = before if is_reset is None else chosen(is_reset, fresh, before)
+            if is_valid is None:
+                return call(cell, read, x, training=training)
+            read = read if stand_in is None else chosen(is_valid, read, stand_in)
+            with setting(running_rows, (*running_rows.get(), is_valid)):
+                after, y = call(cell, read, x, training=training)
+            return chosen(is_valid, after, before), zeroed(is_valid, y)
+
+        return gx.scan(step, carry, (xs, valid, resets), reverse=reverse)
+
+    if valid is None:
+        return run(carry, xs)
+    has_steps = gx.any(valid, 0)
+    if type(cell) in STOCK_CELLS:  # they are finite on zeros, which costs nothing inside the loop
+        carry = tree.map_leaves(lambda x: x if isinstance(x, Tensor) else promote(x, xs, cell.W)[0], carry)
+        last, ys = run(zeroed(has_steps, carry), zeroed(valid, xs))
+    else:
+        first_carry, first_x = _first_steps(carry, fresh, xs, valid, resets, reverse)
+        xs, any_steps, start = chosen(valid, xs, first_x), gx.any(has_steps), next_serial()
+        last, ys = sealed(run(carry, xs, first_carry), start, any_steps)  # an empty batch has no step to repeat
+    return chosen(has_steps, last, carry), ys
+
+
+def _first_steps(carry: Any, fresh: Any, xs: Any, valid: Tensor, resets: Tensor | None, reverse: bool) -> Any:
+    """The carry and the input of each row's first step, or of another row's if it has none, without gradients.
+
+    Padded steps repeat it. It is known to be harmless, whereas a cell may make NaN or a bad index of anything else.
+    """
+    is_first = valid & ~gx.pad(valid, [(1, 1), (0, 0)], False)[slice(2, None) if reverse else slice(-2)]
+    if resets is not None:
+        carry = chosen(gx.any(is_first & resets, 0), fresh, carry)
+    has_steps, rows = gx.any(valid, 0), gx.arange(valid.shape[1])
+    is_donor = rows == MAX(gx.where(has_steps, rows, 0), axes=(0,))  # unlike gx.max, it allows an empty batch
+    own = carry, _selected(is_first, xs)
+    return tree.map_leaves(gx.stop_gradient, chosen(has_steps, own, _selected(is_donor, own)))
+
+
+def _selected(one_hot: Tensor, values: Any) -> Any:
+    """The element along axis 0 at which `one_hot` is true. Unlike a lookup, this allows there to be none."""
+    return tree.map_leaves(lambda x: gx.sum(x, 0).astype(x.dtype), zeroed(one_hot, values))
 
 
 class Stacked(Layer):
