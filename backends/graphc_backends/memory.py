@@ -2,18 +2,15 @@
 
 import functools
 import os
-from pathlib import Path
 
 from graphc.errors import GraphcError
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from graphc.runtime import cgroups
 
 
 @functools.cache
-def _machine_limit() -> int:
-    texts = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+def _machine_limit() -> float:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *(int(text) for text in texts if text.isdigit())])
+    return min(physical, cgroups.memory_limit())
 
 
 def too_large(size: int, reason: str) -> GraphcError:
