@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from graphc_kernels.cpu.target import host
@@ -68,7 +69,7 @@ def _pause(builder: Any) -> Any:
 def _get_mode(builder: Any) -> Any:
     if not host().is_x86:
         return _llvm(builder, "llvm.aarch64.get.fpcr", _WORD)
-    place = builder.alloca(_INT)
+    place = cgutils.alloca_once(builder, _INT)
     _llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), place)
     return builder.zext(builder.load(place), _WORD)
 
@@ -77,7 +78,7 @@ def _set_mode(builder: Any, mode: Any) -> Any:
     if not host().is_x86:
         _llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
         return mode
-    place = builder.alloca(_INT)
+    place = cgutils.alloca_once(builder, _INT)  # in the entry block: in a loop, each pass would take more stack
     builder.store(builder.trunc(mode, _INT), place)
     _llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), place)
     return mode
