@@ -175,3 +175,29 @@ def test_what_cannot_be_exported_is_named_and_the_old_file_stays(tmp_path, build
     with pytest.raises(gx.GraphcError, match=message):
         gx.export_onnx(path, [x], build(x))
     assert path.read_text() == "old"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_logarithms_are_exact_at_powers_of_their_base(export, dtype):
+    x, limits = gx.input("x", ("n",), dtype), np.finfo(dtype)
+    exported = export([x], (gx.log2(x), gx.log10(x)))
+    exponents = np.arange(limits.minexp - limits.nmant, limits.maxexp)
+    assert np.array_equal(exported(np.ldexp(1.0, exponents))[0], exponents)
+    exponents = np.arange(int(np.log10(limits.tiny)), int(np.log10(limits.max)) + 1)
+    assert np.array_equal(exported([float(f"1e{k}") for k in exponents])[1], exponents)
+    exported.agrees([*SPECIAL, 1 + 1e-6, limits.max, limits.tiny / 3], atol=0)
+
+
+def test_integer_powers_and_formulas_of_sizes(export):
+    x, y, n = gx.input("x", ("m",), "int64"), gx.input("y", ("m",), "int64"), gx.size("n")
+    exported = export([x, y, n], (x**y, x.sum(), n**3, gx.ones((), "float64") / n**5, x.astype("int32") + n * n))
+    exported.agrees([3, -7, 2, 2**60 + 1], [64, 2**62 + 12345, 2**20, 1], 50_001, atol=0)
+
+
+def test_float32_sums_count_on_where_float32_cannot(export):
+    x, indices, w = gx.input("x", ("n", 2)), gx.input("indices", ("n",), "int64"), gx.param(np.ones(2))
+    last = gx.scan(lambda h, row: (gx.maximum(h, 0) + w * row, None), gx.zeros(2), x)[0]
+    exported = export([x, indices], (x.sum(0), gx.zeros((1, 2)).at[indices].add(x)[0], gx.grad(last.sum(), w)))
+    data = np.ones((102, 2))
+    data[[0, -1]] = 2**24
+    assert np.array_equal(exported(data, np.zeros(102)), np.full((3, 2), 2**25 + 100))

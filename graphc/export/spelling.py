@@ -10,7 +10,7 @@ import graphc as gx
 from graphc.compiler import simplify
 from graphc.compiler.rewrite import rewrite
 from graphc.graph import sizes, walk
-from graphc.graph.dtypes import BOOL, INT32, INT64
+from graphc.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from graphc.graph.primitive import Primitive, like_first, rebuild
 from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
@@ -18,6 +18,9 @@ from graphc.primitives import elementwise as ew
 from graphc.primitives import reductions, views
 from graphc.primitives.leaves import from_array
 from graphc.primitives.lookups import SCATTER, TAKE
+from graphc.program.accumulation import widens
+
+_LONGEST_NARROW_SUM = 2048
 
 # native(*inputs, op=..., attributes=...) is an ONNX op on values of one shape and type.
 NATIVE = Primitive("native", "elementwise", like_first)
@@ -40,6 +43,17 @@ def _log1p(node: Tensor, x: Tensor) -> Tensor:
 def _expm1(node: Tensor, x: Tensor) -> Tensor:
     u = gx.exp(x)
     return gx.where(u == 1, x, gx.where(abs(x) < 1, (u - 1) * (x / gx.log(u)), u - 1))
+
+
+def _logarithm(node: Tensor, x: Tensor) -> Tensor:
+    """Dividing by the nearest power of the base first makes the result exact at those powers."""
+    base, lowest, highest = (2, -1022, 1023) if node.op is ew.LOG2 else (10, -307, 308)
+    x = ew.cast(x, FLOAT64)
+    tiny = x < np.finfo(FLOAT64).tiny  # ONNX Runtime's Log may not know subnormal numbers
+    x = gx.where(tiny, x * float(base) ** 64, x)
+    whole = gx.clip(gx.round(gx.log(x) / math.log(base)), lowest, highest)
+    result = whole + gx.log(x / base**whole) / math.log(base)
+    return ew.cast(gx.where(tiny, result - 64, result), node.dtype)
 
 
 def _is_negative(x: Tensor) -> Tensor:
@@ -116,7 +130,28 @@ def _take(node: Tensor, table: Tensor, indices: Tensor) -> Tensor:
 
 
 def _scatter(node: Tensor, values: Tensor, indices: Tensor) -> Tensor:
-    return views.narrow(rebuild(node, values, indices, rows=_at_least_one(node.shape[0])), 0, 0, node.shape[0])
+    wide = widens(node.dtype, node.attrs["combine"], indices.size, node.shape[0]) != 0  # or it may be, in some call
+    table = rebuild(node, ew.cast(values, FLOAT64) if wide else values, indices, rows=_at_least_one(node.shape[0]))
+    return ew.cast(views.narrow(table, 0, 0, node.shape[0]), node.dtype)
+
+
+def _sum(node: Tensor, x: Tensor) -> Tensor:
+    """ONNX Runtime may add floats in their own type, and float32 stops counting at 2**24."""
+    if x.dtype.kind == "i" and not (x.op is ew.CAST and x.inputs[0].dtype == BOOL):
+        return _integer_sum(node, ew.cast(x, INT64))
+    count = sizes.product(x.shape[axis] for axis in node.attrs["axes"])
+    narrow = x.dtype != FLOAT32 or (isinstance(count, int) and count <= _LONGEST_NARROW_SUM)
+    return ew.cast(rebuild(node, x if narrow else ew.cast(x, FLOAT64)), node.dtype)
+
+
+def _integer_sum(node: Tensor, x: Tensor) -> Tensor:
+    """ONNX Runtime adds integers in float64, which is exact for parts of 22 bits."""
+    totals = []
+    for shift in (0, 22, 44):
+        part = x & (2**22 - 1)
+        totals.append(rebuild(node, part) * 2**shift)
+        x = _native("Div", x - part, gx.full_like(x, 2**22))
+    return ew.cast(totals[0] + totals[1] + totals[2], node.dtype)
 
 
 def _anywhere(found: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -137,6 +172,8 @@ def _softmax(node: Tensor, x: Tensor) -> Tensor:
 
 _SPELLINGS: dict[Primitive, Callable[..., Tensor]] = {
     ew.LOG1P: _log1p,
+    ew.LOG2: _logarithm,
+    ew.LOG10: _logarithm,
     ew.EXPM1: _expm1,
     ew.COPYSIGN: _copysign,
     ew.ATAN2: _atan2,
@@ -151,6 +188,7 @@ _SPELLINGS: dict[Primitive, Callable[..., Tensor]] = {
     ew.WHERE: _where,
     TAKE: _take,
     SCATTER: _scatter,
+    reductions.SUM: _sum,
     reductions.MAX: _extreme,
     reductions.MIN: _extreme,
     reductions.SOFTMAX: _softmax,

@@ -10,7 +10,7 @@ from graphc.errors import GraphcError
 from graphc.export.builder import Builder, value_info
 from graphc.export.spelling import NATIVE
 from graphc.graph import sizes
-from graphc.graph.dtypes import BOOL, FLOAT64, INT64
+from graphc.graph.dtypes import BOOL, FLOAT64, INT64, DType
 from graphc.graph.primitive import Primitive
 from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
@@ -142,7 +142,7 @@ def _loop(b: Builder, region: Region) -> None:
     """An ONNX Loop carries the carries and the totals, and then gives the stacked values."""
     loop = region.loop
     totals, stacks = ([result for result in region.results if result.op is op] for op in (TOTAL, STACK))
-    zeros = [b.expand(b.constant(0, total.dtype), total.shape) for total in totals]
+    zeros = [b.expand(b.constant(0, _carried_type(total)), total.shape) for total in totals]
     inputs = [b.scalar(loop.length), "", *map(b.value, loop.initials), *zeros]
     names = {node: b.name("Loop") for node in [*loop.carries, *totals, *stacks]}
     body = _body(Builder(b), region, totals, stacks)
@@ -151,7 +151,12 @@ def _loop(b: Builder, region: Region) -> None:
         name = names[result.inputs[1] if result.op is FINAL else result]
         if result.op is STACK:  # after no steps at all, a runtime can only guess its shape
             name = b.reshape(_flipped(b, name, 0) if loop.reverse else name, result.shape)
-        b.values[result] = name
+        b.values[result] = b.cast(name, result.dtype) if _carried_type(result) != result.dtype else name
+
+
+def _carried_type(node: Tensor) -> DType:
+    """A total of floats is kept in float64, so that it counts on past 2**24."""
+    return FLOAT64 if node.op is TOTAL and node.dtype.kind == "f" else node.dtype
 
 
 def _body(b: Builder, region: Region, totals: list[Tensor], stacks: list[Tensor]) -> GraphProto:
@@ -161,10 +166,12 @@ def _body(b: Builder, region: Region, totals: list[Tensor], stacks: list[Tensor]
     b.values[loop.step] = b.emit("Sub", b.scalar(loop.length - 1), count) if loop.reverse else count
     translate(b, region.body)
     results = [(b.value(following), following) for following in loop.nexts]
-    results += [(b.emit("Add", carried[total], b.value(total.inputs[1])), total) for total in totals]
+    terms = [b.cast(b.value(total.inputs[1]), _carried_type(total)) for total in totals]
+    results += [(b.emit("Add", carried[total], term), total) for total, term in zip(totals, terms)]
     results += [(b.value(stack.inputs[1]), stack.inputs[1]) for stack in stacks]
     inputs = [value_info(count, INT64, ()), value_info(going, BOOL, ())]
-    inputs += [value_info(name, node.dtype, node.shape) for node, name in carried.items()]
+    inputs += [value_info(name, _carried_type(node), node.shape) for node, name in carried.items()]
     outputs = [value_info(b.emit("Identity", going), BOOL, ())]
-    outputs += [value_info(b.emit("Identity", name), node.dtype, node.shape) for name, node in results]
+    types = [*map(_carried_type, carried), *(stack.dtype for stack in stacks)]
+    outputs += [value_info(b.emit("Identity", name), dtype, x.shape) for (name, x), dtype in zip(results, types)]
     return helper.make_graph(b.nodes, b.name(f"scan at {region.results[0].source}"), inputs, outputs)

@@ -48,7 +48,16 @@ def as_numbers(value: Any, what: str) -> Array:
         raise DTypeError(f"{what} is not an array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
         raise DTypeError(f"{what} must hold real numbers of at most 64 bits, but got {value!r:.60}")
+    if _has_masked_entries(value, array.ndim):
+        raise DTypeError(f"{what} has masked entries, but tensors have no mask: use .filled(value), or leave them out")
     return array
+
+
+def _has_masked_entries(value: Any, ndim: int) -> bool:
+    """Whether `value` is a numpy.ma array with masked entries, or nested lists with one among their rows."""
+    if isinstance(value, list | tuple):
+        return ndim > 1 and any(_has_masked_entries(row, ndim - 1) for row in value)
+    return hasattr(value, "mask") and np.ma.is_masked(value)
 
 
 def fits(array: Array, dtype: DType) -> bool:

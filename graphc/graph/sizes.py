@@ -28,15 +28,33 @@ class Atom(NamedTuple):
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
-def _scalar_method(name: str) -> Callable[[Size, Any], Tensor]:
-    def method(self: Size, other: Any) -> Tensor:
-        from graphc.ops import elementwise  # the ops are built on sizes
+def _as_number(op: str, a: Any, b: Any) -> Any:
+    """The tensor that the elementwise `op` gives."""
+    from graphc.ops import elementwise  # the ops are built on sizes
 
-        function = getattr(elementwise, name.removeprefix("r:"))
-        result: Tensor = function(other, self) if name.startswith("r:") else function(self, other)
-        return result
+    return getattr(elementwise, op)(a, b)
 
-    return method
+
+def _scalar_method(op: str, swap: bool = False) -> Callable[[Size, Any], Tensor]:
+    return lambda self, other: _as_number(op, other, self) if swap else _as_number(op, self, other)
+
+
+def _power(base: Any, exponent: Any) -> Tensor:
+    """As in Python, an integer to a negative power is a float."""
+    inverse = is_dim(base) and is_dim(exponent) and exponent != 0 and is_nonnegative(-_python_int(exponent))
+    result: Tensor = _as_number("pow", base * 1.0 if inverse else base, exponent)
+    return result
+
+
+def _shift_left(a: Any, b: Any) -> Tensor:
+    """Between ints and sizes it is a product, which never drops bits."""
+    result: Tensor = a * _as_number("pow", 2, b) if is_dim(a) and is_dim(b) else _as_number("bitwise_left_shift", a, b)
+    return result
+
+
+def _python_int(dim: Dim) -> Dim:
+    """NumPy's integers would wrap."""
+    return dim if isinstance(dim, Size) else int(dim)
 
 
 class Size:
@@ -68,7 +86,7 @@ class Size:
     def __add__(self, other: float | Tensor) -> Any: ...
     def __add__(self, other: Any) -> Any:
         if not is_dim(other):
-            return _scalar_method("add")(self, other)
+            return _as_number("add", self, other)
         return _from_terms([*self.terms.items(), *terms(other).items()])
 
     @overload
@@ -77,7 +95,7 @@ class Size:
     def __mul__(self, other: float | Tensor) -> Any: ...
     def __mul__(self, other: Any) -> Any:
         if not is_dim(other):
-            return _scalar_method("multiply")(self, other)
+            return _as_number("multiply", self, other)
         pairs = ((a, b) for a in self.terms.items() for b in terms(other).items())
         return _from_terms((tuple(sorted(a[0] + b[0])), a[1] * b[1]) for a, b in pairs)
 
@@ -90,28 +108,56 @@ class Size:
     def __neg__(self) -> Dim:
         return self * -1
 
+    def __pos__(self) -> Size:
+        return self
+
+    def __invert__(self) -> Dim:
+        return -self - 1
+
+    def __abs__(self) -> Dim:
+        return clamp(self) + clamp(-self)
+
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return self + -_python_int(other) if is_dim(other) else _as_number("subtract", self, other)
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _floor_divide(self, other) if is_dim(other) else NotImplemented
+        return _floor_divide(self, _python_int(other)) if is_dim(other) else _as_number("floor_divide", self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return _floor_divide(other, self) if is_dim(other) else NotImplemented
+        return _floor_divide(_python_int(other), self) if is_dim(other) else _as_number("floor_divide", other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self - self // other * other if is_dim(other) else NotImplemented
+        return self - self // other * other if is_dim(other) else _as_number("remainder", self, other)
 
     def __rmod__(self, other: Dim) -> Dim:
-        return other - other // self * self if is_dim(other) else NotImplemented
+        return _python_int(other) - other // self * self if is_dim(other) else _as_number("remainder", other, self)
 
-    __truediv__ = _scalar_method("divide")
-    __rtruediv__ = _scalar_method("r:divide")
-    __pow__ = _scalar_method("pow")
-    __rpow__ = _scalar_method("r:pow")
+    def __divmod__(self, other: Dim) -> tuple[Dim, Dim]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Dim) -> tuple[Dim, Dim]:
+        return other // self, other % self
+
+    def __pow__(self, other: Any) -> Tensor:
+        return _power(self, other)
+
+    def __rpow__(self, other: Any) -> Tensor:
+        return _power(other, self)
+
+    def __lshift__(self, other: Any) -> Tensor:
+        return _shift_left(self, other)
+
+    def __rlshift__(self, other: Any) -> Tensor:
+        return _shift_left(other, self)
+
+    __truediv__, __rtruediv__ = _scalar_method("divide"), _scalar_method("divide", swap=True)
+    __rshift__, __rrshift__ = _scalar_method("bitwise_right_shift"), _scalar_method("bitwise_right_shift", swap=True)
+    __and__ = __rand__ = _scalar_method("bitwise_and")
+    __or__ = __ror__ = _scalar_method("bitwise_or")
+    __xor__ = __rxor__ = _scalar_method("bitwise_xor")
     __lt__ = _scalar_method("less")
     __le__ = _scalar_method("less_equal")
     __gt__ = _scalar_method("greater")
@@ -240,6 +286,22 @@ def _clamped(dim: Dim) -> Dim | None:
 
 def smaller(a: Dim, b: Dim) -> Dim:
     return a - clamp(a - b)
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return b + clamp(a - b)
+
+
+def reaches(count: Dim, least: int) -> Dim:
+    """1 if `count >= least`, and otherwise 0. `count` is not negative, and `least` is positive."""
+    if isinstance(count, int):
+        return int(count >= least)
+    # As max(p, 0) >= p, this bounds a size such as min(n, 65) from above.
+    parts = [(_from_terms([(monomial, 1)]), factor) for monomial, factor in count.terms.items()]
+    most = total(factor * ((_clamped(part) or part) if factor < 0 else part) for part, factor in parts)
+    if is_nonnegative(least - 1 - most):
+        return 0
+    return Size({(Atom(f"({count} >= {least})", "divide", (count, larger(count, least))),): 1})
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim], smallest: int = 0) -> Dim:

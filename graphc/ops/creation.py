@@ -11,7 +11,7 @@ from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.ops import operands
-from graphc.ops.elementwise import where
+from graphc.ops.elementwise import floor, where
 from graphc.ops.operands import as_dim, as_shape, as_tensor
 from graphc.primitives import leaves, views
 from graphc.primitives.elementwise import cast
@@ -100,9 +100,11 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
 
 
 def linspace(start: float, stop: float, num: Any, dtype: Any = None, endpoint: bool = True) -> Tensor:
-    intervals = sizes.clamp(as_dim(num) - endpoint - 1) + 1
-    fraction = cast(arange(num), FLOAT64) / intervals
-    return asarray(start * (1 - fraction) + stop * fraction, FLOAT32 if dtype is None else dtype)
+    """`num` evenly spaced values, computed as NumPy does: in float64, and rounded down for an integer `dtype`."""
+    dtype, intervals = dtypes.as_dtype(FLOAT32 if dtype is None else dtype), sizes.larger(as_dim(num) - endpoint, 1)
+    first, last, steps = as_tensor(start, FLOAT64), as_tensor(stop, FLOAT64), arange(num)
+    values = where(steps == intervals, last, steps * ((last - first) / intervals) + first)
+    return cast(floor(values) if dtype.kind == "i" else values, dtype)
 
 
 def _diagonal_offsets(rows: Any, columns: Any) -> Tensor:

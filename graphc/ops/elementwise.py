@@ -10,6 +10,7 @@ from graphc.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from graphc.graph.primitive import Primitive
 from graphc.graph.tensor import Tensor
 from graphc.ops.operands import as_tensor, broadcast_together, floating, promote
+from graphc.ops.scalars import WeakScalar, keeps_digits, modular
 from graphc.primitives import elementwise as primitives
 from graphc.primitives import views
 from graphc.primitives.elementwise import Failure, cast
@@ -24,14 +25,33 @@ def _apply(primitive: Primitive, least: DType, *values: Any) -> Tensor:
 
 
 def _unary(primitive: Primitive, least: DType = FLOAT32) -> Unary:
-    return lambda x: _apply(primitive, least, x)
+    return (modular if primitive is primitives.NEGATIVE else keeps_digits)(lambda x: _apply(primitive, least, x))
 
 
 def _binary(primitive: Primitive, least: DType = INT32) -> Binary:
-    return lambda x1, x2: _apply(primitive, least, x1, x2)
+    wraps = primitive in (primitives.ADD, primitives.SUBTRACT)
+    return (modular if wraps else keeps_digits)(lambda x1, x2: _apply(primitive, least, x1, x2))
+
+
+def _infinite_if_huge(x: Any) -> Any:
+    """A Python int beyond int64 compares with integers as an infinity does."""
+    return x if not isinstance(x, int) or -(2**63) <= x < 2**63 else math.inf if x > 0 else -math.inf
+
+
+def _comparison(primitive: Primitive) -> Binary:
+    @keeps_digits
+    def op(x1: Any, x2: Any) -> Tensor:
+        """Integer tensors meet floats in float64, as in NumPy: float32 would make neighbours equal."""
+        if not any(isinstance(x, Tensor) and x.dtype.kind == "i" for x in (x1, x2)):
+            return _apply(primitive, INT32, x1, x2)
+        x1, x2 = (_infinite_if_huge(x) for x in (x1, x2))
+        return _apply(primitive, FLOAT64 if promote(x1, x2)[0].dtype.kind == "f" else INT32, x1, x2)
+
+    return op
 
 
 def _rounding(primitive: Primitive) -> Unary:
+    @keeps_digits
     def op(x: Any) -> Tensor:
         tensor = as_tensor(x)
         return primitive(tensor) if tensor.dtype.kind == "f" else tensor
@@ -40,6 +60,7 @@ def _rounding(primitive: Primitive) -> Unary:
 
 
 def _bitwise(primitive: Primitive, least: DType = BOOL) -> Binary:
+    @keeps_digits
     def op(x1: Any, x2: Any) -> Tensor:
         result = _apply(primitive, least, x1, x2)
         if result.dtype.kind == "f":
@@ -54,6 +75,7 @@ def _logical(primitive: Primitive) -> Binary:
 
 
 def _extreme(primitive: Primitive) -> Binary:
+    @keeps_digits
     def op(x1: Any, x2: Any) -> Tensor:
         a, b = promote(x1, x2)
         return cast(_apply(primitive, INT32, a, b), a.dtype)
@@ -70,10 +92,10 @@ atan2: Binary = _binary(primitives.ATAN2, FLOAT32)
 copysign: Binary = _binary(primitives.COPYSIGN, FLOAT32)
 maximum: Binary = _extreme(primitives.MAXIMUM)
 minimum: Binary = _extreme(primitives.MINIMUM)
-less: Binary = _binary(primitives.LESS)
-less_equal: Binary = _binary(primitives.LESS_EQUAL)
-equal: Binary = _binary(primitives.EQUAL)
-not_equal: Binary = _binary(primitives.NOT_EQUAL)
+less: Binary = _comparison(primitives.LESS)
+less_equal: Binary = _comparison(primitives.LESS_EQUAL)
+equal: Binary = _comparison(primitives.EQUAL)
+not_equal: Binary = _comparison(primitives.NOT_EQUAL)
 
 bitwise_and: Binary = _bitwise(primitives.AND)
 bitwise_or: Binary = _bitwise(primitives.OR)
@@ -118,7 +140,8 @@ def astype(x: Any, dtype: Any) -> Tensor:
     if dtype.kind == "f":
         return as_tensor(x, dtype)
     tensor = as_tensor(x)
-    return cast(as_tensor(x, FLOAT64) if tensor is not x and tensor.dtype.kind == "f" else tensor, dtype)
+    rounded = tensor.dtype.kind == "f" and (tensor is not x or isinstance(x, WeakScalar))
+    return cast(as_tensor(x, FLOAT64) if rounded else tensor, dtype)
 
 
 def stop_gradient(x: Any) -> Tensor:
@@ -126,9 +149,11 @@ def stop_gradient(x: Any) -> Tensor:
     return STOP_GRADIENT(as_tensor(x))
 
 
+@keeps_digits
 def where(condition: Any, x1: Any, x2: Any) -> Tensor:
     """`x1` where the condition holds, else `x2`. The branch not taken adds 0 to gradients, never NaN."""
-    return primitives.WHERE(*broadcast_together([astype(condition, BOOL), *promote(x1, x2)], "where"))
+    mask = astype(condition, BOOL)  # promoted too, so that Python ints adapt to it and are int32
+    return primitives.WHERE(*broadcast_together([mask, *promote(x1, x2, mask)[:2]], "where"))
 
 
 def checked(x: Tensor, ok: Tensor, limit: Any, error: type[GraphcError], text: str) -> Tensor:
@@ -140,11 +165,13 @@ def checked(x: Tensor, ok: Tensor, limit: Any, error: type[GraphcError], text: s
     return primitives.CHECK(*inputs, failure=Failure(error, text, ok.source))
 
 
+@modular
 def multiply(x1: Any, x2: Any) -> Tensor:
     a, b = promote(x1, x2)
     return _apply(primitives.AND if a.dtype == BOOL else primitives.MULTIPLY, BOOL, a, b)
 
 
+@modular
 def pow(x1: Any, x2: Any) -> Tensor:
     base, exponent = promote(x1, x2, least=INT32)
     power = None if isinstance(x2, Tensor) else views.literal_value(exponent)
@@ -171,14 +198,18 @@ def _repeated_product(x: Tensor, times: int) -> Tensor:
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """By squaring. Past 63 only the exponent's parity can matter: any base but 0, 1 or -1 has overflowed."""
-    exponent = checked(exponent, exponent >= 0, 0, DTypeError, _NEGATIVE_POWER)
-    exponent = minimum(exponent, 62 + (exponent & 1))
-    result = views.full((), 1, base.dtype)
-    for bit in range(6):
+    """By squaring for the exponent's low bits, and by the binomial theorem for the rest, m. It wraps as NumPy's.
+
+    After k squarings an even base is 0, and an odd one is 1 + t for a multiple t of 2**(k + 2). So t**3 wraps
+    to 0, and (1 + t)**m has only three terms.
+    """
+    exponent = cast(checked(exponent, exponent >= 0, 0, DTypeError, _NEGATIVE_POWER), base.dtype)
+    result, squarings = views.full((), 1, base.dtype), 9 if base.dtype == INT32 else 20
+    for bit in range(squarings):
         result = where(exponent & (1 << bit), result * base, result)
         base = base * base
-    return result
+    t, m = base - 1, exponent >> squarings
+    return result * where(base == 0, m == 0, 1 + m * t + m * (m - 1) * t * (t >> 1))
 
 
 def greater(x1: Any, x2: Any) -> Tensor:
@@ -214,14 +245,23 @@ def rsqrt(x: Any) -> Tensor:
     return 1 / sqrt(x)
 
 
+def _logarithm(x: Tensor, base: int) -> Tensor:
+    return primitives.LOGARITHM(x, log(x), base=base)
+
+
+@keeps_digits
 def log2(x: Any) -> Tensor:
-    return log(x) / math.log(2)
+    """The logarithm to base 2, which is exact at powers of 2."""
+    return _logarithm(floating(x), 2)
 
 
+@keeps_digits
 def log10(x: Any) -> Tensor:
-    return log(x) / math.log(10)
+    """The logarithm to base 10, which is exact at powers of 10."""
+    return _logarithm(floating(x), 10)
 
 
+@keeps_digits
 def sign(x: Any) -> Tensor:
     (x,) = promote(x, least=INT32)
     return where(x > 0, 1, where(x < 0, -1, stop_gradient(x)))
@@ -245,10 +285,11 @@ def signbit(x: Any) -> Tensor:
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
-    result = as_tensor(x) if min is None else maximum(x, min)
-    return result if max is None else minimum(result, max)
+    result = x if min is None else maximum(x, min)
+    return as_tensor(result) if max is None else minimum(result, max)
 
 
+@keeps_digits
 def hypot(x1: Any, x2: Any) -> Tensor:
     a, b = promote(x1, x2, least=FLOAT32)
     largest = stop_gradient(maximum(abs(a), abs(b)))
@@ -257,6 +298,7 @@ def hypot(x1: Any, x2: Any) -> Tensor:
     return where(isinf(a) | isinf(b), math.inf, length)  # even beside a NaN
 
 
+@keeps_digits
 def softplus(x: Any) -> Tensor:
     """log(1 + exp(x)), without overflow."""
     x = floating(x)
@@ -264,10 +306,12 @@ def softplus(x: Any) -> Tensor:
     return where(high, x, 0) + log1p(exp(where(high, -x, x)))
 
 
+@keeps_digits
 def log_sigmoid(x: Any) -> Tensor:
     return -softplus(-floating(x))
 
 
+@keeps_digits
 def logaddexp(x1: Any, x2: Any) -> Tensor:
     a, b = promote(x1, x2, least=FLOAT32)
     first = a > b

@@ -1,6 +1,7 @@
 """Turning what users pass into tensors of one type and one shape."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +12,17 @@ from graphc.graph import dtypes, sizes
 from graphc.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from graphc.graph.sizes import Dim, Shape, Size
 from graphc.graph.tensor import Tensor
+from graphc.ops import scalars
 from graphc.primitives import leaves, views
 from graphc.primitives.elementwise import cast
 from graphc.primitives.markers import REQUIRE, SizeCheck
 
 
 def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
-    if isinstance(value, Size):
-        value = leaves.size_value(value)
+    if isinstance(value, Size | scalars.WeakScalar):
+        return scalars.converted(value, dtype)
+    if isinstance(value, int) and dtype is not None and dtype.kind == "f":
+        value = float(value) if abs(value) <= sys.float_info.max else value  # NumPy has no type for a long int
     if _holds_symbols(value):
         parts = promote(*value) if dtype is None else [as_tensor(item, dtype) for item in value]
         value = views.concat([views.reshape(x, (1, *x.shape)) for x in same_shape(parts, "a list")], 0)
@@ -38,19 +42,19 @@ def _holds_symbols(value: Any) -> bool:
 
 
 def promote(*values: Any, least: DType = BOOL) -> list[Tensor]:
-    """The values as tensors of one type. Tensors decide it; other values only raise its kind."""
+    """The values as tensors of one type. Tensors decide it, and a size is int64; other values only raise its kind."""
     items = [as_tensor(value) if _holds_symbols(value) else value for value in values]
-    dtype = dtypes.widest([least, *(item.dtype for item in items if isinstance(item, Tensor))])
+    given = [INT64 if isinstance(item, Size) else item.dtype for item in items if isinstance(item, Tensor | Size)]
+    dtype = dtypes.widest([least, *given])
     if dtype.kind != "f":
-        dtype = dtypes.widest([dtype, *(_least_type(item) for item in items if not isinstance(item, Tensor))])
+        others = (item for item in items if not isinstance(item, Tensor | Size))
+        dtype = dtypes.widest([dtype, *(_least_type(item, adapts=bool(given)) for item in others)])
     return [as_tensor(item, dtype) for item in items]
 
 
-def _least_type(value: Any) -> DType:
-    if isinstance(value, Size):
-        return INT32
+def _least_type(value: Any, adapts: bool) -> DType:
     array = dtypes.as_numbers(value, "an operand")
-    if array.dtype.kind in "iu":
+    if adapts and array.dtype.kind in "iu":
         return INT32 if dtypes.fits(array, INT32) else INT64
     return dtypes.default_dtype(array)
 

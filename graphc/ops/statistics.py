@@ -70,16 +70,22 @@ def min(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     return _extreme(reductions.MIN, x, axis, keepdims)
 
 
+def _for_moments(x: Any) -> tuple[Tensor, dtypes.DType]:
+    """`x` as floats, and the result's type. Integers are rounded to float32 only at the end, or neighbours merge."""
+    x = as_tensor(x)
+    return (cast(x, FLOAT64), FLOAT32) if x.dtype.kind == "i" else (floating(x), dtypes.widest([x.dtype, FLOAT32]))
+
+
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-    x = floating(x)
-    return sum(x, axis, keepdims=keepdims) / _count(x, axis)
+    x, dtype = _for_moments(x)
+    return cast(sum(x, axis, keepdims=keepdims) / _count(x, axis), dtype)
 
 
 def var(x: Any, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
-    x = floating(x)
+    x, dtype = _for_moments(x)
     centred = x - mean(x, axis, keepdims=True)
     freedom = elementwise.maximum(as_tensor(_count(x, axis), x.dtype) - correction, 0)
-    return sum(centred * centred, axis, keepdims=keepdims) / freedom
+    return cast(sum(centred * centred, axis, keepdims=keepdims) / freedom, dtype)
 
 
 def _root(squares: Tensor) -> Tensor:

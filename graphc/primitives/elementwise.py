@@ -53,6 +53,11 @@ def _sigmoid(x: Array) -> Any:
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
+def _logarithm(x: Array, base: int) -> Any:
+    """In the widest type, since NumPy's vectorised forms need not be exact at powers of the base."""
+    return (np.log2 if base == 2 else np.log10)(x.astype(np.longdouble))
+
+
 def _cast(x: Array, dtype: DType) -> Array:
     if x.dtype.kind != "f" or dtype.kind != "i":
         return x.astype(dtype)
@@ -123,6 +128,8 @@ SQRT = _define("sqrt", np.sqrt, lambda g, y, x: 0.5 * g / y)
 EXP = _define("exp", np.exp, lambda g, y, x: g * y)
 EXPM1 = _define("expm1", np.expm1, lambda g, y, x: g * gx.exp(x))
 LOG = _define("log", np.log, lambda g, y, x: g / x)
+LOG2 = _define("log2", lambda x: _logarithm(x, 2), lambda g, y, x: g / x / math.log(2))
+LOG10 = _define("log10", lambda x: _logarithm(x, 10), lambda g, y, x: g / x / math.log(10))
 LOG1P = _define("log1p", np.log1p, lambda g, y, x: g / (1 + x))
 TANH = _define("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
 SIGMOID = _define("sigmoid", _sigmoid, lambda g, y, x: g * (y * (1 - y)))
@@ -164,6 +171,42 @@ HASH = _define("hash", _hash)  # 64 random bits from an int64 key and counter
 
 # check(x, ok, limit) is the integer x where ok holds. Elsewhere it is 0, and the call fails.
 CHECK = _define("check", _check)
+
+
+def _best_logarithm(where: Callable[..., Any], direct: Any, natural: Any, base: int) -> Any:
+    """`direct` is exact at powers of the base, so it wins unless the stable form has kept digits that it lacks."""
+    stable = natural * (1 / math.log(base))
+    return where(abs(direct - stable) <= 4 * float(np.finfo(direct.dtype).eps) * abs(stable), direct, stable)
+
+
+def _expand_logarithm(x: Tensor, natural: Tensor, base: int) -> Tensor:
+    direct = LOG2(x) if base == 2 else LOG10(x)
+    unchanged = natural.op is LOG and natural.inputs[0] is x
+    result: Tensor = direct if unchanged else _best_logarithm(gx.where, direct, natural, base)
+    return result
+
+
+# logarithm(x, log(x), base=2 or 10). Stable forms and gradients see only the natural logarithm.
+LOGARITHM = Primitive(
+    "logarithm",
+    "elementwise",
+    like_first,
+    lambda x, natural, base: _best_logarithm(np.where, _logarithm(x, base).astype(x.dtype), natural, base),
+    lambda g, node, i: g / math.log(node.attrs["base"]) if i else None,
+    rebuild,
+    _expand_logarithm,
+)
+
+# widen(x, precise) is `precise`, the float64 value that `x` was rounded from. Its gradient goes to `x`.
+WIDEN = Primitive(
+    "widen",
+    "elementwise",
+    lambda x, precise: like_first(precise),
+    lambda x, precise: precise,
+    lambda g, node, i: None if i else cast(g, node.inputs[0].dtype),
+    rebuild,
+    lambda x, precise: precise,
+)
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:

@@ -9,10 +9,11 @@ from graphc.graph.context import Source
 from graphc.graph.dtypes import FLOAT64, DType
 from graphc.graph.sizes import Shape
 from graphc.primitives.reductions import identity
+from graphc.program.accumulation import widens
 from graphc.program.expressions import Expr, cast, load, scaled, sweep_of
 from graphc.program.fuse import Block
 from graphc.program.memory import Buffer, View
-from graphc.program.program import ColumnKernel
+from graphc.program.program import ColumnKernel, RowKernel
 
 _FEW_TERMS = 4
 _UNROLLED_OPS = 100
@@ -104,8 +105,27 @@ class Emitter:
         return cast(load(result), expr.dtype)
 
     def scatter(self, values: Expr, indices: Expr, counts: Shape, shape: Shape, combine: str) -> Expr:
-        """A table of `shape`, with `values` combined into the rows that `indices`, of shape `counts`, name."""
-        table, rank, rest = temporary(shape, values.dtype), len(counts), len(shape) - 1
+        """A table of `shape`, with `values` combined into the rows that `indices`, of shape `counts`, name.
+
+        If only the call can tell whether it needs a float64 table, both forms are written, and one gets no rows.
+        """
+        wide = widens(values.dtype, combine, sizes.product(counts), shape[0])
+        if isinstance(wide, int):
+            table = temporary(shape, FLOAT64 if wide else values.dtype)
+            self._scatter(values, indices, counts, table, combine)
+            return cast(load(table), values.dtype)
+        table, sums = temporary(shape, values.dtype), temporary((shape[0] * wide, *shape[1:]), FLOAT64)
+        for target, taken in ((table.sliced(0, 0, 1, shape[0] * (1 - wide)), 1 - wide), (sums, wide)):
+            cut = operator.methodcaller("sliced", 0, 0, 1, counts[0] * taken)
+            self._scatter(values.viewed(cut), indices.viewed(cut), (counts[0] * taken, *counts[1:]), target, combine)
+        narrowed, whole = (View.whole(each.buffer, (sums.buffer.size,)) for each in (table, sums))
+        # Appended rather than fused: nothing should join a kernel that mostly has no work.
+        self.block.append(RowKernel((), [sweep_of([(narrowed, cast(load(whole), values.dtype))])], {self.source}))
+        return load(table)
+
+    def _scatter(self, values: Expr, indices: Expr, counts: Shape, table: View, combine: str) -> None:
+        values, shape = cast(values, table.buffer.dtype), table.shape
+        rank, rest = len(counts), len(shape) - 1
         space = counts + shape[1:]
         order = [*range(rank, rank + rest - 1), *range(rank), rank + rest - 1 if rest else None]
         indices = indices.viewed(lambda view: view.laid_out(space, view.strides + (0,) * rest))
@@ -114,4 +134,3 @@ class Emitter:
         sweep = sweep_of([(place, values.viewed(lambda view: _picked(view, order)))], combine, shift)
         target = _picked(table, [*range(1, rest), 0, rest or None])
         self.block.append(ColumnKernel(shape[1:-1], counts, sweep, target, {self.source}))
-        return load(table)

@@ -9,7 +9,7 @@ After `in_basic_ops`, a sweep holds only these:
     shl, ashr, lshr, quotient                       only with amounts and divisors that C allows
     the names in LIBRARY                            the C library's functions
 
-exp, expm1, log, log1p, tanh and sigmoid are within 4 ulp, and branch-free so that they vectorise.
+exp, expm1, the logarithms, tanh and sigmoid are within 4 ulp, and branch-free so that they vectorise.
 """
 
 from __future__ import annotations
@@ -45,6 +45,8 @@ LIBRARY = frozenset(
         "fmod",
     ]
 )
+
+_LOG10_OF_2 = (1233 / 4096, 4.605038981195214e-06)  # a part whose multiples are exact, and the rest
 
 
 def _binary(name: str, swap: bool = False, compares: bool = False) -> Callable[[Value, Any], Value]:
@@ -164,17 +166,36 @@ def sigmoid(x: Value) -> Value:
     return 1 / fma(p + 1, _power_of_two(n, x), 1)
 
 
-def log(x: Value) -> Value:
-    limits, (high, low) = np.finfo(x.dtype), _ln2_parts(x)
+def _log_parts(x: Value) -> tuple[Value, Value, Value]:
+    """An integer n, a small f and a smaller c with x = 2**n * (1 + f) and log(1 + f) = f - c, for a normal x."""
+    limits = np.finfo(x.dtype)
     start = x.like(math.sqrt(0.5)).bits()
     exponent = (x.bits() - start) >> limits.nmant
-    f = (x.bits() - (exponent << limits.nmant)).apply("bitcast", dtype=x.dtype) - 1  # x = 2**exponent * (1 + f)
+    f = (x.bits() - (exponent << limits.nmant)).apply("bitcast", dtype=x.dtype) - 1
     s = f / (2 + f)
     tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(x.pick(4, 10))])
-    n = exponent.apply("cast", dtype=x.dtype)
-    result = fma(n, high, f - fma(n, -low, s * (f - tail)))
-    result = where(x < float(limits.tiny), where(x < 0, x.like(math.nan), -math.inf), result)
+    return exponent.apply("cast", dtype=x.dtype), f, s * (f - tail)
+
+
+def _log_edges(x: Value, result: Value) -> Value:
+    result = where(x < float(np.finfo(x.dtype).tiny), where(x < 0, x.like(math.nan), -math.inf), result)
     return where(x < math.inf, result, x)
+
+
+def log(x: Value) -> Value:
+    (n, f, c), (high, low) = _log_parts(x), _ln2_parts(x)
+    return _log_edges(x, fma(n, high, f - fma(n, -low, c)))
+
+
+def _log_to_base(base: int, x: Value) -> Value:
+    """Exact at powers of the base: the large term has no rounding error, and the others are added to it last."""
+    limits, bits = np.finfo(x.dtype), x.bits()
+    subnormal = (bits > 0) & (bits < 1 << limits.nmant)  # by its bits, since arithmetic may flush it to zero
+    x = where(subnormal, bits.apply("cast", dtype=x.dtype), x)
+    n, f, c = _log_parts(x)
+    n = where(subnormal, n + (limits.minexp - limits.nmant), n)
+    high, low = (1, 0) if base == 2 else _LOG10_OF_2
+    return _log_edges(x, fma(n, high, fma(f - c, 1 / math.log(base), n * low)))
 
 
 def log1p(x: Value) -> Value:
@@ -270,6 +291,8 @@ _DEFINITIONS: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "expm1": expm1,
     "log": log,
+    "log2": functools.partial(_log_to_base, 2),
+    "log10": functools.partial(_log_to_base, 10),
     "log1p": log1p,
     "tanh": tanh,
     "sigmoid": sigmoid,

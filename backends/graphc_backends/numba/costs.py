@@ -14,6 +14,7 @@ FEW_ROWS = 96  # up to this many each, threads do better to pack an operand for 
 CACHED_BYTES = 768 * 1024  # what stays in a core's own cache
 _BLOCK = 150_000  # tasks of about this size balance well, and keep a phase's rows in cache
 _SLOW_OPS = {"exp": 12, "expm1": 12, "log": 20, "log1p": 25, "tanh": 15, "sigmoid": 15, "erf": 30, "hash": 20}
+_SLOW_OPS |= {"log2": 25, "log10": 25}
 
 
 def per_row(kernel: Kernel) -> Dim:

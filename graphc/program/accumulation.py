@@ -1,0 +1,19 @@
+"""When a scatter adds up in float64. Every backend follows this one rule."""
+
+from graphc.graph import sizes
+from graphc.graph.dtypes import FLOAT32, DType
+from graphc.graph.sizes import Dim
+
+_LONG_SCATTER = 2**16  # rows
+_LONGEST_NARROW_SCATTER = 2**20
+
+
+def widens(dtype: DType, combine: str, count: Dim, rows: Dim) -> Dim:
+    """1 if scattering `count` rows into a table of `rows` adds up in float64, and otherwise 0.
+
+    A float32 sum stops counting at 2**24. A wide table costs memory traffic, so it is kept for long scatters,
+    and a large table waits until about as many rows go in as it has.
+    """
+    if (dtype, combine) != (FLOAT32, "add"):
+        return 0
+    return sizes.reaches(count, min(max(sizes.typical(rows), _LONG_SCATTER), _LONGEST_NARROW_SCATTER))
