@@ -1,5 +1,7 @@
 """graphc: declare a model as the textbook does, compile its whole training step, and run it."""
 
+from graphc import _startup  # isort: skip
+
 import importlib
 import os
 from math import e, inf, nan, pi

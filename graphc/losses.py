@@ -15,6 +15,7 @@ from graphc.ops import operands
 from graphc.ops.elementwise import checked
 from graphc.ops.indexing import class_labels
 from graphc.optim.params import trainable, untrainable
+from graphc.optim.pooling import summed_over_samples
 from graphc.settings import require_fraction
 
 
@@ -23,7 +24,7 @@ def _reduced(losses: Tensor, keep: Tensor | None, reduction: str, weights: Tenso
         raise GraphcError(f"`reduction` must be 'mean', 'sum' or 'none', but got {reduction!r}")
     losses = _masked(losses, keep, 0)
     if reduction != "mean":
-        return losses if reduction == "none" else gx.sum(losses)
+        return losses if reduction == "none" else summed_over_samples(gx.sum(losses))
     if keep is None and weights is None:
         return gx.sum(losses) / gx.maximum(losses.size, 1)
     count = gx.sum(_masked(gx.ones_like(losses) if weights is None else weights, keep, 0))

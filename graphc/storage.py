@@ -1,26 +1,33 @@
 """Saving and loading variables, as safetensors files."""
 
 import glob
+import importlib
 import json
 import os
+import re
 import shutil
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import dtypes
 from graphc.graph.dtypes import Array
+from graphc.graph.naming import Name, Role
 from graphc.graph.variable import Variable, assign_together, lock
+from graphc.runtime import matching
 
 FORMAT = "1"
 _FORMAT_KEY = "graphc.format"
 _JSON_KEY = "graphc.json"  # safetensors holds only strings, so all other metadata goes here
+_NOTES_KEY = "graphc.notes"  # for each variable: its base name, its role and its own note
 _ABANDONED_SECONDS = 3600
 
 PathLike = str | os.PathLike[str]
@@ -28,11 +35,25 @@ PathLike = str | os.PathLike[str]
 
 def save(path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[str, Any] | None = None) -> None:
     """Write the variables, and metadata that JSON can hold. `path` is replaced whole or not at all."""
+    write(path, variables, metadata or {}, {})
+
+
+def write(
+    path: PathLike, variables: Mapping[str, Variable], metadata: Mapping[str, Any], extra: Mapping[str, Array]
+) -> None:
+    """As `save`, with `extra` arrays that are no variable's."""
     _require_variables(variables)
-    header = _encoded(metadata or {})
+    header = _encoded(metadata)
     with lock:
-        data = safetensors.numpy.save({name: each.current() for name, each in variables.items()}, header)
+        header[_NOTES_KEY] = json.dumps({name: _note(name, each) for name, each in variables.items()})
+        arrays = {str(name): each.current() for name, each in variables.items()}
+        data = safetensors.numpy.save({**arrays, **extra}, header)
     write_atomically(path, data)
+
+
+def _note(name: str, variable: Variable) -> dict[str, Any]:
+    note = {"own": variable.note()} | ({"base": name.base, "role": name.role()} if isinstance(name, Name) else {})
+    return {key: value for key, value in note.items() if value is not None}
 
 
 def load(path: PathLike, variables: Mapping[str, Variable], strict: bool = True) -> dict[str, Any]:
@@ -41,12 +62,61 @@ def load(path: PathLike, variables: Mapping[str, Variable], strict: bool = True)
     `strict=False` passes over the names that only one side has.
     """
     _require_variables(variables)
+    contents = read(path, with_arrays=strict or bool(variables))
+    assign_together(contents.values_for(variables, strict))
+    return contents.metadata
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a file holds. `notes` is None in a file of another program, or of graphc 0.1.0."""
+
+    path: PathLike
+    arrays: dict[str, Array]
+    metadata: dict[str, Any]
+    notes: dict[str, dict[str, Any]] | None
+
+    def split(self, prefix: str) -> tuple["Contents", "Contents"]:
+        """The arrays whose names start with `prefix`, without it; and the others."""
+        inside = {name.removeprefix(prefix): x for name, x in self.arrays.items() if name.startswith(prefix)}
+        outside = {name: x for name, x in self.arrays.items() if not name.startswith(prefix)}
+        return replace(self, arrays=inside), replace(self, arrays=outside)
+
+    def values_for(self, variables: Mapping[str, Variable], strict: bool) -> dict[Variable, Array]:
+        """What each variable is to be set to."""
+        arrays, notes = dict(self.arrays), self.notes or {}
+        if self.notes is None:
+            for migrate in filter(None, {each.migration() for each in variables.values()}):
+                migrate(arrays, variables)
+        sources = matching.sources(variables, [_entry(name, arrays, notes) for name in arrays], strict, self.path)
+        missing, extra = sorted({*variables} - {*sources}), sorted({*arrays} - {*sources.values()})
+        if (strict and (missing or extra)) or (variables and not sources):
+            raise _mismatch(self.path, missing, extra, bool(sources))
+        fitted = {n: _fitted(arrays[at], variables[n], f"{at!r} in {self.path}") for n, at in sorted(sources.items())}
+        own = {name: notes.get(source, {}).get("own") for name, source in sources.items()}
+        return {variables[name]: variables[name].restored(array, own[name]) for name, array in fitted.items()}
+
+
+def _entry(name: str, arrays: Mapping[str, Array], notes: Mapping[str, Mapping[str, Any]]) -> matching.Entry:
+    note, unnumbered = notes.get(name, {}), re.sub(r"_\d+$", "", name)
+    base = note.get("base", unnumbered if unnumbered in arrays else name)
+    return matching.Entry(name, base, arrays[name].shape, Role(*note["role"]) if "role" in note else None)
+
+
+def read(path: PathLike, with_arrays: bool = True) -> Contents:
     with _opened(path) as file:
-        metadata = _decoded(file.metadata() or {}, path)
-        names = _shared_names(variables, file.keys(), strict, path)
-        arrays = {name: _fitted(file.get_tensor(name), variables[name], f"{name!r} in {path}") for name in names}
-    assign_together({variables[name]: array for name, array in arrays.items()})
-    return metadata
+        header = file.metadata() or {}
+        notes = json.loads(header.pop(_NOTES_KEY, "null"))
+        metadata = _decoded(header, path)
+        names = file.keys() if with_arrays else []
+        return Contents(path, {name: _array(file, name) for name in names}, metadata, notes)
+
+
+def _array(file: Any, name: str) -> Array:
+    if file.get_slice(name).get_dtype() != "BF16":
+        return np.asarray(file.get_tensor(name))
+    importlib.import_module("ml_dtypes")  # teaches NumPy the type
+    return np.asarray(file.get_tensor(name), np.float32)
 
 
 def write_atomically(path: PathLike, data: bytes) -> None:
@@ -89,7 +159,8 @@ def _require_variables(variables: Any) -> None:
 def _encoded(metadata: Any) -> dict[str, str]:
     if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
         raise GraphcError(f"metadata must be a dict whose keys are strings, but got {metadata!r:.60}")
-    plain = {k: v for k, v in metadata.items() if isinstance(v, str) and k not in (_FORMAT_KEY, _JSON_KEY)}
+    reserved = (_FORMAT_KEY, _JSON_KEY, _NOTES_KEY)
+    plain = {key: value for key, value in metadata.items() if isinstance(value, str) and key not in reserved}
     try:
         rest = json.dumps({key: value for key, value in metadata.items() if key not in plain}, default=_listed)
     except (TypeError, ValueError) as error:
@@ -125,16 +196,10 @@ def _opened(path: PathLike) -> Iterator[Any]:
         raise GraphcError(f"{path} is damaged, or is not a safetensors file that NumPy can read: {error}") from None
 
 
-def _shared_names(wanted: Collection[str], stored: Collection[str], strict: bool, path: PathLike) -> list[str]:
-    missing, extra = sorted({*wanted} - {*stored}), sorted({*stored} - {*wanted})
-    shared = sorted({*wanted} & {*stored})
-    if (strict and (missing or extra)) or (wanted and not shared):
-        problems = [
-            f"{what} {_some(names)}" for what, names in (("it lacks", missing), ("it also has", extra)) if names
-        ]
-        hint = " (strict=False loads the names that match)" if shared else ""
-        raise GraphcError(f"{path} does not match these variables: {'; '.join(problems)}{hint}")
-    return shared
+def _mismatch(path: PathLike, missing: list[str], extra: list[str], partly: bool) -> GraphcError:
+    problems = [f"{what} {_some(names)}" for what, names in (("it lacks", missing), ("it also has", extra)) if names]
+    hint = " (strict=False loads the names that match)" if partly else ""
+    return GraphcError(f"{path} does not match these variables: {'; '.join(problems)}{hint}")
 
 
 def _some(names: list[str]) -> str:

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from graphc import charlm
+from graphc import charlm, interruption
 from graphc.bench import backends as sides
 from graphc.bench import plot as plotting
 from graphc.bench import table
 from graphc.bench.harness import Settings
 from graphc.bench.process import count_cores
-from graphc.charlm import footprint, interruption
+from graphc.charlm import footprint
 from graphc.errors import GraphcError
 
 BASELINE = "numba"

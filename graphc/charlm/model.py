@@ -31,10 +31,10 @@ class Model(gx.nn.Layer):
             self.unlisted = self._unlisted_variables()
 
     def _unlisted_variables(self) -> dict[str, gx.Variable]:
-        """What the graph reads and `variables` lacks, since a user's cell need not be a Layer."""
+        """What the graph reads and no attribute, list or dict holds, since a user's cell need not be a Layer."""
         tokens = gx.input("tokens", ("time", "batch"), "int32")
         nodes = walk.nodes(tree.leaves(self(self.initial(tokens.shape[1]), tokens)))
-        listed = set(self.variables.values())
+        listed = gx.nn.layer.direct_paths(self)
         return named([node for node in nodes if isinstance(node, gx.Variable) and node not in listed])
 
     def initial(self, batch: Any) -> list[Any]:

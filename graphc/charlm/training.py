@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import graphc as gx
-from graphc.charlm import interruption, run, start
+from graphc import interruption
+from graphc.charlm import run, start
 from graphc.charlm.corpus import Corpus
 from graphc.charlm.display import Display
 from graphc.charlm.evaluation import Scorer

@@ -19,7 +19,7 @@ from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, FINAL, TOTAL, Loop
 from graphc.primitives.markers import CUSTOM, GATE, MARK, STOP_GRADIENT
 from graphc.primitives.products import MATMUL
-from graphc.primitives.reductions import COMBINE, identity
+from graphc.primitives.reductions import COMBINE, SUM, identity
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE, literal_value
 
 
@@ -58,7 +58,7 @@ def skip_empty_operand(node: Tensor) -> Tensor | None:
     return views.full(node.shape, identity(combine, node.dtype), node.dtype)
 
 
-@rule(RESIZE, RESHAPE, BROADCAST)
+@rule(RESIZE, RESHAPE, BROADCAST, SUM)
 def drop_idle_view(node: Tensor) -> Tensor | None:
     return node.inputs[0] if node.inputs[0].shape == node.shape else None
 

@@ -49,7 +49,7 @@ def rewired(
 def sealed(result: Any, start: int, wanted: Tensor) -> Any:
     """`result`, such that the nodes made since the serial `start` have no effect unless `wanted` holds.
 
-    They are still computed. But their checks pass, their updates keep the old value, and no gradient leaves them.
+    They are still computed. But their checks pass, their updates do not count, and no gradient leaves them.
     """
 
     def harmless(node: Tensor, inputs: list[Tensor]) -> Tensor:
@@ -59,8 +59,7 @@ def sealed(result: Any, start: int, wanted: Tensor) -> Any:
         if node.op is HOST_CALL:
             return call_only_if(wanted, node, inputs)
         if node.op is ATTACH:
-            variable = node.inputs[1]
-            return ATTACH(inputs[0], variable, gx.where(wanted, inputs[2], variable))
+            return rebuild(node, inputs[0], node.inputs[1], inputs[2], inputs[3] & wanted)
         return walk.with_inputs(node, inputs)
 
     return rewired(result, start, lambda x: GATE(x, wanted), harmless)

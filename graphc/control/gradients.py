@@ -1,19 +1,19 @@
 """Asking for gradients. These only record nodes: `compile` derives the backward graph."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+import graphc as gx
 from graphc.control.closures import rewired
 from graphc.errors import DTypeError, GraphcError, ShapeError
-from graphc.graph import context, tree
+from graphc.graph import context, tree, walk
 from graphc.graph.tensor import Tensor, next_serial
 from graphc.ops import operands
 from graphc.ops.operands import as_tensor
 from graphc.primitives import views
 from graphc.primitives.leaves import literal
 from graphc.primitives.loops import new_argument, new_serial
-from graphc.primitives.markers import CUSTOM, GRADIENT, VJP
+from graphc.primitives.markers import ATTACH, CUSTOM, GRADIENT, VJP
 
 
 def grad(scalar: Any, wrt: Any) -> Any:
@@ -66,8 +66,10 @@ def custom_grad(function: Callable[..., tuple[Any, Callable[[Any], Any]]]) -> Ca
     the argument, or a tuple with one for each; None means zero. Tensors that the function uses without
     taking them as arguments, and keyword arguments, are differentiated as usual.
     """
+    return gx.nn.layer.Wrapped(function, _with_gradient)
 
-    @functools.wraps(function)
+
+def _with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     def with_gradient(*arguments: Any, **options: Any) -> Any:
         inputs = [_alias(as_tensor(x)) for x in tree.leaves(arguments)]
         start = next_serial()
@@ -106,7 +108,10 @@ def _with_aliases(output: Tensor, start: int, arguments: set[Tensor]) -> tuple[T
         aliases.append(_alias(x))
         return aliases[-1]
 
-    return rewired(output, start, wrap), aliases
+    def without_updates(node: Tensor, inputs: list[Tensor]) -> Tensor:  # `output` itself makes them
+        return inputs[0] if node.op is ATTACH else walk.with_inputs(node, inputs)
+
+    return rewired(output, start, wrap, without_updates), aliases
 
 
 def _argument_cotangents(returned: Any, arguments: tuple[Any, ...], inputs: list[Tensor]) -> list[Tensor]:

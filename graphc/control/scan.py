@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import graphc as gx
 from graphc.control.checkpoints import in_chunks
 from graphc.control.tracing import trace_loop
 from graphc.errors import GraphcError, ShapeError
@@ -69,14 +70,17 @@ def _lengths(sequences: list[Tensor], length: Any) -> list[Dim]:
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: int = 0) -> Callable[..., Any]:
     """`function`, applied to every element along an axis of its arguments at once.
 
-    `in_axes` is one axis, or one for each argument; None passes that argument whole.
+    `in_axes` is one axis, or one for each argument; None passes that argument whole, as keyword arguments are.
     """
+    return gx.nn.layer.Wrapped(function, functools.partial(_mapping, in_axes=in_axes, out_axes=out_axes))
 
+
+def _mapping(function: Callable[..., Any], in_axes: Any, out_axes: int) -> Callable[..., Any]:
     def to_front(x: Any, axis: int) -> Tensor:
         x = as_tensor(x)
         return views.move_axis(x, operands.as_axis(axis, x.ndim), 0)
 
-    def mapped(*arguments: Any) -> Any:
+    def mapped(*arguments: Any, **options: Any) -> Any:
         axes = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(arguments)
         if len(axes) != len(arguments) or all(axis is None for axis in axes):
             raise GraphcError(f"vmap's in_axes {in_axes} must map over some of the {len(arguments)} arguments")
@@ -85,7 +89,9 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: int = 0) -> C
             for i, axis in enumerate(axes)
             if axis is not None
         }
-        _, ys = scan(lambda _, x: (None, function(*(x.get(i, a) for i, a in enumerate(arguments)))), None, xs)
+        _, ys = scan(
+            lambda _, x: (None, function(*(x.get(i, a) for i, a in enumerate(arguments)), **options)), None, xs
+        )
         return tree.map_leaves(lambda y: views.move_axis(y, 0, operands.as_axis(out_axes, y.ndim)), ys)
 
     return mapped

@@ -11,6 +11,7 @@ from graphc.graph.tensor import Tensor
 from graphc.ops import operands
 from graphc.ops.elementwise import where
 from graphc.ops.operands import as_tensor
+from graphc.ops.scalars import has_own_type
 from graphc.primitives.elementwise import cast
 from graphc.primitives.loops import AT, FINAL, STACK, Loop, new_argument, new_index, scope_of
 
@@ -55,7 +56,7 @@ def _like_carry(new: Any, old: Any, what: str) -> list[Tensor]:
     parts = tree.matching_leaves(old, new, f"{what} must return a carry like `init`")
     nexts = []
     for part, carry in zip(parts, tree.leaves(old)):
-        value = part if isinstance(part, Tensor) else operands.promote(part, carry)[0]
+        value = part if has_own_type(part) else operands.promote(part, carry)[0]
         problem = f"the carry starts with the shape {carry.shape}, but {what} returns {value.shape}"
         nexts.append(operands.conform(value, carry.shape, problem))
     return nexts
@@ -64,7 +65,7 @@ def _like_carry(new: Any, old: Any, what: str) -> list[Tensor]:
 def _widened(given: Any, initial: Tensor, following: Tensor, widen: bool) -> Tensor:
     """The initial value in a type that holds what the step returns."""
     dtype = dtypes.widest([initial.dtype, following.dtype])
-    if isinstance(given, Tensor) and not widen and initial.dtype != following.dtype and dtype.kind == "f":
+    if has_own_type(given) and not widen and initial.dtype != following.dtype and dtype.kind == "f":
         raise DTypeError(
             f"a loop's carry starts as {initial.dtype}, but the step returns {following.dtype}: "
             "give the initial value that dtype, or use .astype"

@@ -1,50 +1,24 @@
-"""The loop over epochs."""
+"""`fit`: checking its arguments, and setting a run up."""
 
-import itertools
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import graphc as gx
 from graphc.errors import GraphcError
-from graphc.fitting.data import Data
-from graphc.fitting.passes import Pass
-from graphc.graph.tensor import Tensor
-from graphc.graph.variable import Variable
+from graphc.fitting.checkpoints import Checkpoint, Progress, start_from
+from graphc.fitting.data import Data, Position
+from graphc.fitting.display import progress_bar
+from graphc.fitting.history import History
+from graphc.fitting.passes import Pass, traced
+from graphc.fitting.run import Plan, Run, require_finite_validation
+from graphc.graph.tensor import next_serial
 from graphc.optim.optimizer import Optimizer
-from graphc.optim.updates import Updates
 from graphc.settings import require_count
 from graphc.storage import PathLike
-
-
-@dataclass
-class History:
-    """Each score's mean in every epoch. `best_epoch` is the index of the lowest validation loss."""
-
-    shuffle_seed: int = field(repr=False)
-    train: dict[str, list[float]] = field(default_factory=dict)
-    validation: dict[str, list[float]] = field(default_factory=dict)
-    epochs: int = 0
-    steps: int = 0
-    best_epoch: int | None = None
-
-    def record(self, train: dict[str, float], validation: dict[str, float]) -> None:
-        lowest = math.inf if self.best_epoch is None else self.validation["loss"][self.best_epoch]
-        if validation.get("loss", math.inf) < lowest:
-            self.best_epoch = self.epochs
-        for series, scores in ((self.train, train), (self.validation, validation)):
-            for name, value in scores.items():
-                series.setdefault(name, []).append(value)
-        self.epochs += 1
-
-    @property
-    def epochs_since_best(self) -> int:
-        return self.epochs if self.best_epoch is None else self.epochs - 1 - self.best_epoch
 
 
 def fit(
@@ -63,6 +37,7 @@ def fit(
     initial: Callable[[Any], Any] | None = None,
     params: Any = None,
     checkpoint: PathLike | None = None,
+    init_from: PathLike | None = None,
     progress: bool = True,
     **options: Any,
 ) -> History:
@@ -76,43 +51,60 @@ def fit(
     window, initial: truncated backpropagation through time. `objective(carry, *batch) -> (carry, loss)` sees
         `window` steps at a time, starting from the carry `initial(batch)`.
     checkpoint: a file that is written after each epoch. If it exists, the run continues from it.
+    init_from: another run's checkpoint, whose best weights a new run starts from.
     options: passed to `gx.compile`.
     """
     limits = {"epochs": epochs, "steps": steps, "batch_size": batch_size, "patience": patience, "window": window}
     _check(optimizer, limits, validation, initial)
     axis = int(window is not None) if batch_axis is None else batch_axis
-
-    def learn(loss: Tensor) -> tuple[Updates, Tensor]:
-        return optimizer.minimize(loss, params), gx.isfinite(optimizer.grad_norm)
-
-    trainer = Pass(objective, Data("data", data, batch_size, axis, window), initial, learn, options)
-    scorer = None
+    training = Data("data", data, batch_size, axis, window)
+    graph = traced(objective, training, initial, training=True)
+    trainer = Pass(graph, training, optimizer.minimize(graph.scores["loss"], params), options)
+    scorer = held_out = None
     if validation is not None:
-        held_out = Data("validation", validation, batch_size and max(batch_size, 32), axis, window)
-        scorer = Pass(objective, held_out, initial, None, options)
-    variables = trainer.function.variables
-    best = {name: gx.state(each.value, dtype=each.dtype) for name, each in variables.items() if patience}
-    saved = variables | {f"best.{name}": each for name, each in best.items()}
-    history = _resumed(checkpoint, saved)
-    ends = [end for end in (steps, epochs and epochs * trainer.data.calls) if end]
-    total = min(ends, default=trainer.data.calls)
+        held_out = Data("validation", validation, batch_size and max(batch_size, 32), axis, window, training.columns)
+        scorer = _scorer(objective, held_out, initial, options)
+    fresh = Progress(History(int(gx.random.generator().integers(2**63))))
+    file = None if checkpoint is None else Checkpoint(checkpoint, trainer, held_out, optimizer)
+    resumed = file and file.resume()
+    if init_from is not None and not resumed:
+        start_from(init_from, trainer)
+    if scorer is not None:
+        require_finite_validation(scorer)
+    plan = Plan(epochs or (math.inf if steps else 1), steps or math.inf, patience or math.inf, shuffle)
+    run = Run(trainer, scorer, optimizer, plan, resumed or fresh, file, options)
+    _check_schedule(run, is_new=not resumed)
+    if file and file.changed_settings and not run.remaining_steps():
+        changed = ", ".join(file.changed_settings)
+        warnings.warn(f"{checkpoint} had already finished under another {changed}, so no step is made", stacklevel=2)
+    with progress_bar(progress, run.history, run.history.steps + run.remaining_steps()) as show:
+        run.train(show)
+    return run.history
 
-    with _progress_bar(progress, total) as show:
-        while history.steps < total and history.epochs_since_best < (patience or math.inf):
-            rng = np.random.default_rng([history.shuffle_seed, history.epochs]) if shuffle else None
-            for scores in itertools.islice(trainer.calls(rng), total - history.steps):
-                history.steps += 1
-                show(history, scores)
-            *_, held_out_scores = [{}] if scorer is None else scorer.calls()
-            history.record(scores, held_out_scores)
-            show(history, scores)
-            if history.epochs_since_best == 0:
-                _copy(variables, best)
-            if checkpoint is not None:
-                gx.save(checkpoint, saved, {"fit": asdict(history)})
-    if history.best_epoch is not None:
-        _copy(best, variables)
-    return history
+
+def _scorer(objective: Callable[..., Any], data: Data, initial: Any, options: dict[str, Any]) -> Pass:
+    start = next_serial()
+    graph = traced(objective, data, initial, training=False)
+    if own := [param for param in graph.params if param.serial > start]:
+        raise GraphcError(f"the objective makes {own[0]!r} anew, so validation would not see the trained one")
+    return Pass(graph, data, None, options)
+
+
+def _check_schedule(run: Run, is_new: bool) -> None:
+    """Say so if the rate is 0 throughout the run, or for whole epochs at its end."""
+    optimizer, done = run.optimizer, int(run.optimizer.steps.value)
+    updates = math.ceil(run.remaining_steps() / optimizer.accumulate)
+    if not updates or not callable(optimizer.lr):
+        return
+    ahead = gx.constant(done + np.linspace(0, updates - 1, min(updates, 1000)).round(), dtype="float64")
+    idle = gx.vmap(lambda step: sum(optimizer.rate_of(x, step) for x in run.trainer.graph.params) == 0)(ahead).eval()
+    advice = "assign a number to `optimizer.lr`, or make an optimizer with a longer schedule"
+    if idle.all() and done and is_new:
+        raise GraphcError(f"the optimizer's schedule has finished: after {done} updates its rate is 0, so {advice}")
+    idle_steps = int(np.cumprod(idle[::-1]).mean() * run.remaining_steps())
+    if idle_steps > run.trainer.data.calls(Position()) or (idle.all() and done):
+        message = f"the schedule's learning rate is 0 for the run's last {idle_steps} steps: {advice}"
+        warnings.warn(message, stacklevel=3)
 
 
 def _check(optimizer: Any, limits: dict[str, int | None], validation: Any, initial: Any) -> None:
@@ -123,38 +115,3 @@ def _check(optimizer: Any, limits: dict[str, int | None], validation: Any, initi
         raise GraphcError("`patience` needs `validation` to watch, and `epochs` or `steps` as an upper limit")
     if limits["window"] and initial is None:
         raise GraphcError("a `window` needs `initial`, which gives the first carry, such as `cell.initial`")
-
-
-def _resumed(checkpoint: PathLike | None, variables: dict[str, Variable]) -> History:
-    fresh = History(int(gx.random.generator().integers(2**63)))
-    if checkpoint is None or not os.path.exists(checkpoint):
-        return fresh
-    if "fit" not in gx.load(checkpoint, {}, strict=False):
-        raise GraphcError(f"{checkpoint} was not written by gx.fit, which would overwrite it: choose another file")
-    return History(**gx.load(checkpoint, variables)["fit"])
-
-
-def _copy(source: dict[str, Variable], target: dict[str, Variable]) -> None:
-    for name in source.keys() & target.keys():
-        target[name].value = source[name].value
-
-
-@contextmanager
-def _progress_bar(wanted: bool, total: int) -> Iterator[Callable[[History, dict[str, float]], None]]:
-    if not wanted:
-        yield lambda history, scores: None
-        return
-    from rich import console, progress, table  # slow to import
-
-    columns = [progress.BarColumn(20), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
-    text = progress.TextColumn("{task.description}", markup=False, table_column=table.Column(no_wrap=False))
-    with progress.Progress(
-        *columns, text, console=console.Console(stderr=True), refresh_per_second=4, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("", total=total)
-
-        def show(history: History, scores: dict[str, float]) -> None:
-            held_out = "".join(f", validation {name} {values[-1]:.4g}" for name, values in history.validation.items())
-            bar.update(task, completed=history.steps, description=f"loss {scores['loss']:.4g}{held_out}")
-
-        yield show

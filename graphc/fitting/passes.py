@@ -1,64 +1,127 @@
-"""An objective, compiled to go through data once at a time."""
+"""An objective, compiled to go through data one call at a time."""
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 import graphc as gx
-from graphc.errors import GraphcError, ShapeError
-from graphc.fitting.data import Data
-from graphc.graph import sizes, tree
+from graphc.errors import DivergedError, DTypeError, GraphcError, ShapeError
+from graphc.fitting.data import Batch, Data, Position
+from graphc.fitting.scores import Scores, Tally
+from graphc.graph import sizes, tree, walk
+from graphc.graph.dtypes import FLOAT64, Array
 from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable
 from graphc.nn.basic import call
 from graphc.optim.updates import Updates
+from graphc.runtime import effects
 
-# From a loss to its updates, and whether they will be committed.
-Learn = Callable[[Tensor], tuple[Updates, Tensor]]
+
+@dataclass
+class Epoch:
+    """How far one pass through the data has come."""
+
+    position: Position = field(default_factory=Position)
+    calls: int = 0
+    skipped: int = 0
+    tally: Tally = field(default_factory=dict)
+    carry: list[Array] = field(default_factory=list)
+    suspects: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # rows of NaN in calls that failed
+
+
+class Graph:
+    """The objective on placeholders. A carry goes in and out as arrays."""
+
+    def __init__(
+        self, objective: Callable[..., Any], data: Data, initial: Callable[[Any], Any] | None, training: bool
+    ) -> None:
+        arrays, first = data.inputs(), gx.input("first", (), "bool")
+        start = None if initial is None else tree.map_leaves(gx.asarray, initial(gx.size("batch")))
+        self._carried = [gx.input(f"carry[{i}]", x.shape, x.dtype) for i, x in enumerate(tree.leaves(start))]
+        self.inputs = [first, *arrays, *self._carried]
+        self.before = tree.map_leaves(lambda a, b: gx.where(first, a, b), start, tree.refill(start, self._carried))
+        arguments = arrays if initial is None else [self.before, *arrays]
+        _require_arity(objective, arguments, data)
+        result = call(objective, *arguments, training=training)
+        pair: tuple[Any, Any] = (None, result) if initial is None else _pair(result)
+        self.after, result = pair
+        self.scores = _scores(result)
+        nodes = walk.nodes(self.scores.values())
+        self.params = [x for x in nodes if isinstance(x, Variable) and (x.trainable or x.frozen)]
+
+    def no_carry(self, samples: int) -> list[Array]:
+        """What to feed as the carry in a first window, which does not read it."""
+        return [np.zeros([sizes.evaluate(n, {"batch": samples}) for n in x.shape], x.dtype) for x in self._carried]
+
+
+def traced(objective: Callable[..., Any], data: Data, initial: Callable[[Any], Any] | None, training: bool) -> Graph:
+    """Float64 data keeps its digits if the model has float64 params, which only tracing it can show."""
+    rewind, narrow = gx.random.bookmark(), None
+    try:
+        narrow = Graph(objective, data, initial, training)
+        if not data.has_float64 or all(param.dtype != FLOAT64 for param in narrow.params):
+            return narrow
+    except DTypeError:
+        if not data.has_float64:
+            raise
+    rewind()
+    data.keeps_float64 = True
+    try:
+        return Graph(objective, data, initial, training)
+    except DTypeError:
+        if narrow is None:
+            raise
+    data.keeps_float64 = False  # a float32 part of the model, such as a carry, cannot take it
+    return narrow
 
 
 class Pass:
-    """Trains if it is given `learn`, and otherwise only scores. A carry goes in and out as arrays."""
+    """Trains if it is given `updates`, and otherwise only scores."""
 
-    def __init__(
-        self,
-        objective: Callable[..., Any],
-        data: Data,
-        initial: Callable[[Any], Any] | None,
-        learn: Learn | None,
-        options: Mapping[str, Any],
-    ) -> None:
-        self.data = data
-        inputs, first = data.inputs(), gx.input("first", (), "bool")
-        start = None if initial is None else tree.map_leaves(gx.asarray, initial(gx.size("batch")))
-        self._carried = [gx.input(f"carry[{i}]", x.shape, x.dtype) for i, x in enumerate(tree.leaves(start))]
-        before = tree.map_leaves(lambda a, b: gx.where(first, a, b), start, tree.refill(start, self._carried))
-        arguments = inputs if initial is None else [before, *inputs]
-        _require_arity(objective, arguments, data)
-        result = call(objective, *arguments, training=learn is not None)
-        after, result = (None, result) if initial is None else _pair(result)
-        scores = _scores(result)
-        updates, ok = (None, gx.asarray(True)) if learn is None else learn(scores["loss"])
-        kept = tree.leaves(tree.map_leaves(lambda old, new: gx.where(ok, new, old), before, after))
-        self.function = gx.compile([first, *inputs, *self._carried], (scores, ok, kept), updates, **options)
+    def __init__(self, graph: Graph, data: Data, updates: Updates | None, options: Mapping[str, Any]) -> None:
+        self.graph, self.data, self._scores = graph, data, Scores(graph.scores)
+        self._trains = updates is not None
+        ok = gx.asarray(True) if updates is None else effects.condition(updates)
+        kept = tree.leaves(tree.map_leaves(lambda old, new: gx.where(ok, new, old), graph.before, graph.after))
+        self.function = gx.compile(graph.inputs, [self._scores.measured, ok, *kept], updates, **options)
 
-    def calls(self, rng: np.random.Generator | None = None) -> Iterator[dict[str, float]]:
-        """After each call, the mean of each score so far. Skipped steps do not count."""
-        totals, seen = defaultdict[str, float](float), 0
-        for arrays, samples, first in self.data.batches(rng):
-            if first:
-                carry = [
-                    np.zeros([sizes.evaluate(n, {"batch": samples}) for n in x.shape], x.dtype) for x in self._carried
-                ]
-            scores, ok, carry = self.function(first, *arrays, *carry)
+    def calls(self, epoch: Epoch, rng: np.random.Generator | None = None) -> Iterator[None]:
+        """Go on with `epoch`, and stop after each call. Skipped steps do not count in the scores."""
+        data, epoch.tally = self.data, self._scores.continued(epoch.tally)
+        for batch in data.batches(rng, epoch.position):
+            carry = self.graph.no_carry(len(batch.rows)) if batch.is_first else epoch.carry
+            try:
+                measured, ok, *epoch.carry = self.function(np.array(batch.is_first), *batch.arrays, *carry)
+            except DivergedError:
+                self._note_suspects(epoch, batch)
+                raise
+            epoch.position, epoch.calls, epoch.skipped = batch.following, epoch.calls + 1, epoch.skipped + (not ok)
             if ok:
-                weight = samples * (len(arrays[0]) if self.data.window else 1)
-                seen += weight
-                for name, value in scores.items():
-                    totals[name] += weight * float(value)
-            yield {name: totals[name] / seen if seen else np.nan for name in scores}
+                share = len(batch.arrays[0]) / data.time if data.window else 1
+                self._scores.add(epoch.tally, measured, batch.is_first, share)
+            if not (ok if self._trains else np.isfinite(measured).all()):
+                self._note_suspects(epoch, batch)
+            yield
+
+    def _note_suspects(self, epoch: Epoch, batch: Batch) -> None:
+        for name, rows in self.data.rows_not_finite(batch).items():
+            epoch.suspects[name] |= rows
+
+    def whole(self) -> Epoch:
+        epoch = Epoch()
+        for _ in self.calls(epoch):
+            pass
+        return epoch
+
+    def scores(self, epoch: Epoch) -> dict[str, float]:
+        """NaN if every step was skipped."""
+        values = self._scores.values(self._scores.continued(epoch.tally))
+        return values if epoch.skipped < epoch.calls else dict.fromkeys(values, math.nan)
 
 
 def _require_arity(objective: Callable[..., Any], arguments: list[Any], data: Data) -> None:

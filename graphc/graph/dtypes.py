@@ -42,6 +42,9 @@ def default_dtype(array: Array) -> DType:
 
 
 def as_numbers(value: Any, what: str) -> Array:
+    if hasattr(value, "columns") and len({*value.columns}) == len(value.columns) > 0:
+        # NumPy makes objects of a data frame that mixes booleans and numbers.
+        return np.stack([as_numbers(value[name], f"column {name!r} of {what}") for name in value.columns], 1)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import ShapeError
+from graphc.errors import GraphcError, ShapeError
 from graphc.graph import context, dtypes
 from graphc.graph.dtypes import Array, DType
 from graphc.graph.primitive import Primitive
@@ -25,6 +25,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 VARIABLE = Primitive("variable", "leaf", lambda shape, dtype: (shape, dtype))
+
+# Changes a file's arrays in place, given the variables that are being loaded. Both are by name.
+Migration = Callable[[dict[str, Array], Mapping[str, "Variable"]], None]
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
@@ -42,19 +45,41 @@ class Variable(Tensor):
     that changes a copy on a device sets `fetch`, which writes that copy into the array that it is given.
     """
 
-    __slots__ = ("__weakref__", "fetch", "host", "trainable", "version")
+    __slots__ = ("__weakref__", "fetch", "frozen", "host", "serves", "trainable", "version")
 
     def __init__(self, array: Array, name: str | None, trainable: bool) -> None:
         source = context.user_line()
+        if context.current.steps:
+            raise GraphcError(
+                f"a param or a state is made inside a scan's step or a function under vmap (at {source}). That is "
+                "declared once, so all steps would share it: make the layer outside. For one layer a step, stack "
+                "their weights in one param, and scan or vmap over that"
+            )
         super().__init__(VARIABLE, (), {"name": name}, array.shape, array.dtype, frozenset(), source)
         self.trainable = trainable
+        self.frozen = False  # a param that is not trainable for now, as opposed to state
+        self.serves: list[Variable] = []  # the params whose optimizer state this is
         self.host = aligned_empty(array.shape, array.dtype)
         self.host[...] = array
         self.version = 0
         self.fetch: Callable[[Array], None] | None = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
-        return Variable(self.value, self.name, self.trainable)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new variable with the same value."""
+        slots = {"frozen": self.frozen, "serves": self.serves}
+        return _new, (type(self), self.value, self.name, self.trainable), (getattr(self, "__dict__", None), slots)
+
+    def note(self) -> Any:
+        """What a file keeps beside the value, as JSON, for `restored`."""
+        return None
+
+    def restored(self, saved: Array, note: Any) -> Array:
+        """The value to take from a file."""
+        return saved
+
+    def migration(self) -> Migration | None:
+        """How to bring up to date a file from before notes were kept."""
+        return None
 
     def current(self) -> Array:
         """`host`, brought up to date. The caller holds the lock."""
@@ -80,6 +105,12 @@ class Variable(Tensor):
             self.fetch = None
             self.version += 1
             self.host[...] = array
+
+
+def _new(kind: type[Variable], array: Array, name: str | None, trainable: bool) -> Variable:
+    variable = object.__new__(kind)
+    Variable.__init__(variable, array, name, trainable)
+    return variable
 
 
 def assign_together(values: Mapping[Variable, Array]) -> None:

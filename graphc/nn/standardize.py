@@ -44,11 +44,6 @@ class Standardize(Layer):
 def _counted(data: Any, mask: Any) -> tuple[Array, list[Array]]:
     """The data, and flags of its shape that are true where it does not count. None of them is a copy."""
     hidden = [np.ma.getmaskarray(data)] if np.ma.is_masked(data) else []
-    if hasattr(data, "columns"):  # a data frame that mixes booleans and numbers would give objects
-        try:
-            data = np.asarray(data, FLOAT64)
-        except (TypeError, ValueError) as error:
-            raise gx.DTypeError(f"the data to standardize has a column that is not all numbers: {error}") from None
     array = dtypes.as_numbers(np.ma.getdata(data) if hidden else data, "the data to standardize")
     if array.ndim < 2 or array.size == 0:
         raise gx.ShapeError(f"Standardize needs data of shape (samples, ..., features), but got {array.shape}")

@@ -31,6 +31,11 @@ class WeakScalar(Tensor):
         self.plain, self.precise = plain, precise
 
 
+def has_own_type(value: Any) -> bool:
+    """Whether `value` is a tensor that does not adapt to the float type that it meets."""
+    return isinstance(value, Tensor) and not (isinstance(value, WeakScalar) and value.dtype.kind == "f")
+
+
 def converted(value: Size | WeakScalar, dtype: DType | None) -> Tensor:
     """`value` as a tensor. A call in which it does not fit an integer `dtype` raises an error."""
     x = _from_size(value) if isinstance(value, Size) else value

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -14,14 +17,17 @@ import graphc as gx
 from graphc.errors import GraphcError
 from graphc.graph import dtypes
 from graphc.graph.tensor import Tensor
-from graphc.graph.variable import Variable
+from graphc.graph.variable import Variable, assign_together
 from graphc.ops import operands
 from graphc.optim import clipping
+from graphc.optim.accumulation import Accumulator, Gradients, by_term
+from graphc.optim.migration import StepCount
 from graphc.optim.params import reaching, trainable, variables_in
-from graphc.optim.schedules import Rate, rate_at
+from graphc.optim.rate import SCHEDULED, RateVariable, is_schedule
+from graphc.optim.schedules import rate_at
 from graphc.optim.updates import Updates
 from graphc.runtime.effects import guard
-from graphc.runtime.function import named
+from graphc.runtime.roles import named
 from graphc.settings import require_count, require_decay, require_nonnegative, require_positive
 
 
@@ -34,31 +40,38 @@ class LearningRate:
     def __get__(self, optimizer: Optimizer | None, owner: type) -> Any:
         if optimizer is None:
             return self.default
-        assigned = float(optimizer._assigned_lr.value)
-        return optimizer._schedule if assigned < 0 else assigned
+        assigned = float(optimizer._rate.value)
+        return optimizer._rate.declared if assigned == SCHEDULED else assigned
 
-    def __set__(self, optimizer: Optimizer, lr: Rate) -> None:
-        if not hasattr(optimizer, "_assigned_lr"):
-            optimizer._assigned_lr = gx.state(0.0, "optimizer.lr", "float64")
-        if not isinstance(lr, Tensor) and not callable(lr):
+    def __set__(self, optimizer: Optimizer, lr: Any) -> None:
+        if not is_schedule(lr):
             require_nonnegative(lr=lr)
-            optimizer._assigned_lr.value = lr
-        elif lr is optimizer._schedule or optimizer._grad_norm is None:
-            optimizer._schedule = lr
-            optimizer._assigned_lr.value = -1.0  # no rate is negative, so this hands over to the schedule
+        if not hasattr(optimizer, "_rate"):
+            optimizer.steps = StepCount(optimizer)
+            optimizer._rate = RateVariable(lr, optimizer.steps)
+        elif not is_schedule(lr):
+            optimizer._rate.assign(float(lr))
+        elif lr is optimizer._rate.declared:
+            optimizer._rate.assign(SCHEDULED)
+        elif optimizer._grad_norm is None:
+            optimizer._rate.declare(lr)
         else:
             raise GraphcError("a schedule is part of the graph, so after `minimize` only a number can be assigned")
 
 
 @dataclass(eq=False)
 class Context:
-    """What a rule knows of one param's update. `rate` and `t`, which is 1 at the first, are float64 scalars."""
+    """What a rule knows of one param's update. `rate` is a float64 scalar."""
 
     optimizer: Optimizer
     param: Variable
     rate: Tensor
-    t: Tensor
     updates: Updates
+
+    @functools.cached_property
+    def t(self) -> Tensor:
+        """The number of this update of this param, as a float64 scalar. It is 1 at the first."""
+        return self.remember("steps", lambda steps: steps + 1, scalar=True)
 
     def recall(self, name: str) -> Tensor:
         """The state that is kept under `name` for this param, as it was before this update."""
@@ -87,7 +100,7 @@ class Optimizer:
 
     clip_norm, clip_value: limits on the whole gradient's norm, and then on each of its elements.
     weight_decay: adds this multiple of each param to its clipped gradient.
-    accumulate: params move at every n-th call, by the mean gradient of the n calls.
+    accumulate: a param moves at every n-th call that trains it, as if their batches were one.
     average: the decay of a moving average of the params; see `averaged`.
     groups: dicts of "params" and the settings that differ for them, such as "lr" or "lr_scale".
     """
@@ -102,8 +115,9 @@ class Optimizer:
     groups: Sequence[Mapping[str, Any]] = ()
 
     decoupled: ClassVar[bool] = False  # whether weight decay shrinks the params directly
-    _assigned_lr: Variable = dataclasses.field(init=False, repr=False)
-    _schedule: Rate | None = dataclasses.field(init=False, repr=False, default=None)
+    squares: ClassVar[bool] = True  # whether the state holds squared gradients, which must not overflow
+    steps: Variable = dataclasses.field(init=False, repr=False)
+    _rate: RateVariable = dataclasses.field(init=False, repr=False)
     _grad_norm: Tensor | None = dataclasses.field(init=False, repr=False, default=None)
 
     def __post_init__(self) -> None:
@@ -112,10 +126,16 @@ class Optimizer:
         require_count(accumulate=self.accumulate)
         require_decay(average=self.average or 0)
         self.check()
-        self.steps = gx.state(0, "optimizer.steps", "int64")
         self.skipped = gx.state(0, "optimizer.skipped", "int64")
-        self._slots: dict[tuple[Variable | None, str], Variable] = {}
+        self.skipped.serves = self.steps.serves
+        self._slots: dict[tuple[Variable, str], Variable] = {}
+        self._accumulators: dict[Variable, Accumulator] = {}
+        self._gradients: dict[Variable, Tensor] = {}  # the latest of each param
         self._group_of = self._grouped()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and the state, but none of the graphs that `minimize` has seen."""
+        return vars(self) | {"_grad_norm": None, "_accumulators": {}, "_gradients": {}}
 
     def check(self) -> None:
         """Raise if the subclass's own settings make no sense."""
@@ -127,15 +147,18 @@ class Optimizer:
     @property
     def variables(self) -> dict[str, Variable]:
         """The state that training resumes from. A param's own state appears with `minimize` or `apply`."""
-        return named([self._assigned_lr, self.steps, self.skipped, *self._slots.values()])
+        return named([self._rate, self.steps, self.skipped, *self._slots.values()], [*self._gradients.values()])
 
     @property
     def rate(self) -> Tensor:
         """The learning rate of the coming update, as a tensor that a function can output."""
-        if self._schedule is None:
-            return self._assigned_lr
-        scheduled = rate_at(self._schedule, self.steps.astype("float64"))
-        return gx.where(self._assigned_lr < 0, scheduled, self._assigned_lr)
+        return self._rate.after(self.steps.astype("float64"))
+
+    def rate_of(self, param: Variable, done: Tensor) -> Tensor:
+        """The rate of one param after `done` updates, a float64 scalar, with its group's settings."""
+        group = self._group_of.get(param, (self, {}))[1]
+        rate: Tensor = rate_at(group["lr"], done) if "lr" in group else self._rate.after(done)
+        return rate * float(group.get("lr_scale", 1))
 
     @property
     def grad_norm(self) -> Tensor:
@@ -158,51 +181,68 @@ class Optimizer:
     def apply(self, grads: Mapping[Variable, Any]) -> Updates:
         """The updates of one step, from a gradient for each param."""
         gradients = _checked(grads)
-        if self.accumulate > 1:
-            return self._accumulated(gradients)
-        return self._descended(gradients)
+        self._gradients |= gradients
+        self.steps.serves[:] = dict.fromkeys([*self.steps.serves, *gradients])
+        updates, norm = self._accumulated(gradients) if self.accumulate > 1 else self._descended(gradients, {})
+        self._grad_norm = norm.astype(dtypes.widest(param.dtype for param in gradients))
+        return updates
+
+    def flush(self) -> Updates:
+        """The updates that apply at once what `accumulate` has gathered, as at the end of an epoch."""
+        if not self._accumulators:
+            return Updates()
+        due = {param: each.calls > 0 for param, each in self._accumulators.items()}
+        gradients = {param: gx.where(due[param], each.gradient({}), 0) for param, each in self._accumulators.items()}
+        return self._descended(gradients, due)[0] | {each.calls: 0 for each in self._accumulators.values()}
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Inside this `with` block the params hold their moving average, to be evaluated or saved."""
         if self.average is None:
             raise GraphcError("this optimizer keeps no moving average: make it with average=0.999, say")
-        slots = {param: slot for (param, name), slot in self._slots.items() if param is not None and name == "average"}
-        trained = {param: param.value for param in slots if self.steps.value}
+        slots = {param: slot for (param, name), slot in self._slots.items() if name == "average"}
+        trained = {param: param.value for param in slots if self._slots[param, "steps"].value}
         try:
-            for param in trained:
-                param.value = slots[param].value
+            assign_together({param: slots[param].value for param in trained})
             yield
         finally:
-            for param, value in trained.items():
-                param.value = value
+            assign_together(trained)
 
-    def _accumulated(self, gradients: dict[Variable, Tensor]) -> Updates:
-        calls = self._slot(None, "accumulated", 0, scalar=True)
-        due = calls + 1 >= self.accumulate
-        sums = {param: self._slot(param, "gradient") for param in gradients}
-        means = {param: sums[param] + g / self.accumulate for param, g in gradients.items()}
-        updates = self._descended(means)
-        for variable, value in updates.items():
-            updates[variable] = value if variable is self.skipped else gx.where(due, value, variable)
-        emptied = {sums[param]: gx.where(due, 0, mean) for param, mean in means.items()}
-        return updates | emptied | {calls: gx.where(due, 0, calls + 1)}
+    def _accumulated(self, gradients: Gradients) -> tuple[Updates, Tensor]:
+        pooled, parts = by_term(gradients)
+        accumulators = {param: Accumulator(self._slot, param, pooled, parts) for param in gradients}
+        self._accumulators |= accumulators
+        state, due, pooled_gradients = Updates(), {}, {}
+        for param, each in accumulators.items():
+            state |= each.added(parts)
+            pooled_gradients[param], due[param] = each.gradient(state), state[each.calls] >= self.accumulate
+            state[each.calls] = gx.where(due[param], 0, state[each.calls])
+        updates, norm = self._descended(pooled_gradients, due)
+        return updates | state, norm
 
-    def _descended(self, gradients: dict[Variable, Tensor]) -> Updates:
+    def _descended(self, gradients: Gradients, due: Gradients) -> tuple[Updates, Tensor]:
+        """The updates and the gradient's norm. A param in `due` moves only if its condition there holds."""
         norm = clipping.global_norm(gradients.values())
-        finite = gx.isfinite(norm)
-        self._grad_norm = norm.astype(dtypes.widest(param.dtype for param in gradients))
+        ok = norm < min(self._norm_limit(param) for param in gradients)
         scale = None if self.clip_norm is None else clipping.shrinkage(norm, self.clip_norm)
-        updates = Updates({self.steps: self.steps + 1, self.skipped: guard(self.skipped + ~finite, finite)})
-        rate, done = self.rate, self.steps.astype("float64")
+        moved = functools.reduce(operator.or_, due.values()) if due else 1
+        updates = Updates({self.steps: self.steps + moved, self.skipped: guard(self.skipped + ~ok, ok)})
+        done, rates = self.steps.astype("float64"), {}
         for param, g in gradients.items():
-            rule, group = self._group_of.get(param, (self, {}))
-            own_rate = rate_at(group.get("lr", rate), done) * group.get("lr_scale", 1)
-            context = Context(self, param, own_rate, done + 1, updates)
-            updates[param] = rule._moved(g if scale is None else g * context.scalar(scale), context)
+            rule = self._group_of.get(param, (self,))[0]
+            if rule not in rates:
+                rates[rule] = self.rate_of(param, done)
+            context = Context(self, param, rates[rule], Updates())
+            context.updates[param] = new = rule._moved(g if scale is None else g * context.scalar(scale), context)
             if self.average is not None:  # the first update's decay is 0, which starts the average there
-                context.average("average", context.scalar(gx.minimum(done, self.average)), updates[param])
-        return updates
+                context.average("average", context.scalar(gx.minimum(context.t - 1, self.average)), new)
+            updates |= {x: gx.where(due[param], value, x) if due else value for x, value in context.updates.items()}
+        return updates, norm
+
+    def _norm_limit(self, param: Variable) -> float:
+        """A step is skipped from this norm on, as the square of the clipped gradient would overflow."""
+        rule, root = self._group_of.get(param, (self,))[0], math.sqrt(np.finfo(param.dtype).max)
+        return root if self.squares and min(self.clip_norm or root, rule.clip_value or root) >= root else math.inf
 
     def _moved(self, g: Tensor, context: Context) -> Tensor:
         start: Tensor = context.param
@@ -214,11 +254,11 @@ class Optimizer:
             g = g + self.weight_decay * start
         return start - self.descent(g, context)
 
-    def _slot(self, param: Variable | None, name: str, initial: float = 0.0, scalar: bool = False) -> Variable:
+    def _slot(self, param: Variable, name: str, initial: float = 0.0, scalar: bool = False) -> Variable:
         if (param, name) not in self._slots:
-            like = np.zeros(()) if scalar or param is None else param.host
-            owner = "" if param is None else f"{param.name or 'param'}."
-            self._slots[param, name] = gx.state(np.full_like(like, initial), f"optimizer.{owner}{name}", like.dtype)
+            like = np.zeros(()) if scalar else param.host
+            slot = gx.state(np.full_like(like, initial), f"optimizer.{param.name or 'param'}.{name}", like.dtype)
+            slot.serves, self._slots[param, name] = [param], slot
         return self._slots[param, name]
 
     def _grouped(self) -> dict[Variable, tuple[Optimizer, Mapping[str, Any]]]:

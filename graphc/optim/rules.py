@@ -4,6 +4,8 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
+
 import graphc as gx
 from graphc.errors import GraphcError
 from graphc.graph.tensor import Tensor
@@ -22,6 +24,7 @@ class SGD(Optimizer):
     momentum: float = 0.0
     _: KW_ONLY
     nesterov: bool = False
+    squares = False
 
     def check(self) -> None:
         require_fraction(momentum=self.momentum)
@@ -40,6 +43,7 @@ class Momentum(Optimizer):
     """The averaged form of momentum: v = βv + (1 - β)g, and θ -= lr·v."""
 
     beta: float = 0.9
+    squares = False
 
     def check(self) -> None:
         require_decay(beta=self.beta)
@@ -62,7 +66,8 @@ class AdaGrad(Optimizer):
         require_nonnegative(eps=self.eps, initial_accumulator_value=self.initial_accumulator_value)
 
     def descent(self, g: Tensor, context: Context) -> Tensor:
-        z = context.remember("z", lambda z: z + g * g, self.initial_accumulator_value)
+        largest = np.finfo(g.dtype).max  # where the sum stops, since inf would stop the param for good
+        z = context.remember("z", lambda z: gx.minimum(z + g * g, largest), self.initial_accumulator_value)
         return context.scalar(context.rate) * g / _root(z, self.eps, self.eps_inside_sqrt)
 
 
@@ -165,6 +170,7 @@ class AdaMax(_TwoMoments):
     """Adam with a decaying maximum of |g| in place of sqrt(z)."""
 
     lr: LearningRate = LearningRate(2e-3)
+    squares = False
 
     def descent(self, g: Tensor, context: Context) -> Tensor:
         first, second = self.betas

@@ -32,7 +32,7 @@ SIZE = Primitive("size", "leaf", lambda size: ((), INT64), lambda size: size)
 IOTA = Primitive("iota", "leaf", lambda size: ((size,), INT64), lambda size: np.arange(size))
 
 # How often the function has been called. `compile` gives each function a variable in its place.
-CALL_COUNT = Primitive("call_count", "leaf", lambda: ((), INT64))
+CALL_COUNT = Primitive("call_count", "leaf", lambda seed: ((), INT64))
 
 
 def literal(value: Any, dtype: DType) -> Tensor:

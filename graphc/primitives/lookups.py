@@ -26,8 +26,9 @@ def _take_batch(node: Tensor, table: Tensor, indices: Tensor) -> Tensor:
 
 
 def _scatter(values: Array, indices: Array, rows: int, combine: str) -> Array:
-    table = np.full((rows, *values.shape[indices.ndim :]), identity(combine, values.dtype), values.dtype)
-    getattr(np, combine).at(table, indices, values)
+    wide = np.float64 if values.dtype.kind == "f" else values.dtype
+    table = np.full((rows, *values.shape[indices.ndim :]), identity(combine, values.dtype), wide)
+    getattr(np, combine).at(table, indices, values.astype(wide))
     return table
 
 

@@ -32,7 +32,8 @@ class SizeCheck(NamedTuple):
 # require(x, check=...) is x, and has each call make the check.
 REQUIRE = Primitive("require", "other", like_first)
 
-# attach(x, variable, value) is x, and has any function that computes it update the variable.
+# attach(x, variable, value, taken) is x, and has any function that computes it update the variable, if the scalar
+# `taken` holds. Updates of one variable apply by rising `order`.
 ATTACH = Primitive("attach", "other", like_first)
 
 # guard(x, ok) is x. As an update it is always committed, and all others only if the scalar `ok` holds.

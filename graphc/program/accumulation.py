@@ -1,4 +1,4 @@
-"""When a scatter adds up in float64. Every backend follows this one rule."""
+"""When a scatter adds up in float64."""
 
 from graphc.graph import sizes
 from graphc.graph.dtypes import FLOAT32, DType

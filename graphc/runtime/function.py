@@ -1,7 +1,6 @@
 """`compile`, and the function that it returns."""
 
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +15,11 @@ from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.ops.operands import as_tensor
 from graphc.primitives.leaves import CALL_COUNT
+from graphc.random import call_counter
 from graphc.runtime import backend as backends
 from graphc.runtime import effects
 from graphc.runtime.backend import Executor, Run, Step
+from graphc.runtime.roles import named as named
 from graphc.runtime.signature import Signature, size_argument
 
 if TYPE_CHECKING:
@@ -55,9 +56,10 @@ class Function:
         self._guarded = ok is not None
         self._outputs += [] if ok is None else [ok]
         self._count_calls()
-        nodes = walk.nodes([*self._outputs, *self._updates.values(), *self._updates])
+        graph = [*self._outputs, *self._updates.values()]
+        nodes = walk.nodes([*graph, *self._updates])
         self._signature = Signature(inputs, nodes)
-        self.variables = named([node for node in nodes if isinstance(node, Variable)])
+        self.variables = named([node for node in nodes if isinstance(node, Variable)], graph)
         self._variants: dict[tuple[tuple[str, int], ...], tuple[Step, Executor]] = {}
         self._bindings: dict[Shapes, Run] = {}
         self._skipped_in_a_row = 0
@@ -68,7 +70,7 @@ class Function:
         """Random nodes read a counter that belongs to this function alone."""
         graph = [*self._outputs, *self._updates.values()]
         if readers := [node for node in walk.nodes(graph) if node.op is CALL_COUNT]:
-            calls = Variable(np.zeros((), np.int64), "random.calls", trainable=False)
+            calls = call_counter(readers)
             graph = walk.replace(graph, dict.fromkeys(readers, calls))
             self._outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
             self._updates = dict(zip(self._updates, values)) | {calls: calls + 1}
@@ -142,11 +144,11 @@ class Function:
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise DivergedError(
-                f"the gradient has been non-finite (NaN or inf) for {self._skipped_in_a_row} steps in a row, so "
-                "nothing is being learned: check the data for NaN, or lower the learning rate"
+                f"the gradient has been non-finite (NaN or inf) or huge for {self._skipped_in_a_row} steps in a row, "
+                "so nothing is being learned: check the data for NaN, or lower the learning rate"
             )
         if skipped:
-            message = "the gradient is not finite (NaN or inf), so this step's updates were skipped"
+            message = "the gradient is not finite (NaN or inf) or too large to square, so this step was skipped"
             warnings.warn(message, SkippedStepWarning, stacklevel=3)
 
     def explain(self, code: bool = False) -> str:
@@ -168,19 +170,6 @@ class Function:
         bound = self._signature.bind(shapes)
         with variable.lock:
             return measure(*self._variant(self._signature.degenerate(bound)), bound, arrays)
-
-
-def named(variables: Sequence[Variable]) -> dict[str, Variable]:
-    """Variables by name, in the order of their declaration. Repeated names get a number."""
-    result: dict[str, Variable] = {}
-    seen = Counter[str]()
-    for each in sorted(variables, key=lambda each: each.serial):
-        name = base = each.name or ("param" if each.trainable else "state")
-        while name in result:
-            seen[base] += 1
-            name = f"{base}_{seen[base]}"
-        result[name] = each
-    return result
 
 
 def compile(

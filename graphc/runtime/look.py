@@ -9,7 +9,7 @@ from graphc.graph.dtypes import Array
 from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
 from graphc.primitives.leaves import INPUT
-from graphc.primitives.markers import ATTACH
+from graphc.runtime.effects import detached
 from graphc.runtime.function import compile
 
 
@@ -33,7 +33,7 @@ def resolve(outputs: Sequence[Tensor], feed: Mapping[Any, Any]) -> dict[Tensor |
 
 def values_of(outputs: Sequence[Tensor], feed: Mapping[Any, Any]) -> list[Array]:
     """The values of `outputs` on the reference backend. Random nodes draw what a function's first call does."""
-    graph = walk.transform(outputs, lambda x, inputs: inputs[0] if x.op is ATTACH else walk.with_inputs(x, inputs))
+    graph = detached(outputs)
     resolved = resolve(graph, feed)
     values: list[Array] = compile(list(resolved), graph, backend="numpy")(*resolved.values())
     return values

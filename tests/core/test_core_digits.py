@@ -157,3 +157,11 @@ def test_masked_entries_are_refused(backend):
         with pytest.raises(gx.DTypeError, match="has masked entries"):
             use(masked)
     assert_array_equal(function(np.ma.masked_invalid([1.0, 2.0])), [2, 3])
+
+
+def test_a_formula_of_sizes_adapts_to_a_float64_carry_or_state():
+    x, total = gx.input("x", ("n",), "float64"), gx.state(0.0, dtype="float64")
+    n = x.shape[0]
+    carries = gx.scan(lambda c, x: ((c[0] + x, 1 / n), None), (1 / n, x[0]), x)[0]
+    assert gx.compile([x], carries, {total: 1 / n}, backend="numpy")(np.zeros(3)) == (1 / 3, 1 / 3)
+    assert total.value == 1 / 3

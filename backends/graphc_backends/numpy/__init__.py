@@ -7,26 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from graphc.compiler.evaluate import Evaluation, apply
+from graphc.compiler.evaluate import Evaluation
 from graphc.compiler.schedule import schedule
 from graphc.graph import sizes, walk
-from graphc.graph.dtypes import FLOAT64, Array
-from graphc.graph.tensor import Tensor
+from graphc.graph.dtypes import Array
 from graphc.graph.variable import Variable, assign_together
-from graphc.primitives.lookups import SCATTER
-from graphc.program.accumulation import widens
 from graphc.runtime.backend import Run, Step
 from graphc_backends import memory
-
-
-class WideEvaluation(Evaluation):
-    """Adds up long scatters in float64, as the other backends do."""
-
-    def run_node(self, node: Tensor) -> None:
-        arrays = [self.values[x] for x in node.inputs]
-        if node.op is SCATTER and widens(node.dtype, node.attrs["combine"], arrays[1].size, node.shape[0]):
-            arrays[0] = arrays[0].astype(FLOAT64)
-        self.values[node] = apply(node, arrays, self.bound)
 
 
 class Executor:
@@ -57,5 +44,5 @@ class Executor:
     def _compute(self, arrays: Sequence[Array], bound: Mapping[str, int]) -> list[Array]:
         values = dict(zip(self.step.inputs, arrays)) | {each: each.current() for each in self.variables}
         with np.errstate(all="ignore"):
-            WideEvaluation(values, bound).run(self.schedule)
+            Evaluation(values, bound).run(self.schedule)
         return [np.array(values[result], order="C") for result in self.results]
