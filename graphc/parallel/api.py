@@ -1,24 +1,33 @@
 """What a training script calls."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import graphc as gx
 from graphc.errors import GraphcError, ShapeError
-from graphc.graph import sizes, tree
+from graphc.graph import tree
 from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
 from graphc.ops.operands import as_tensor
-from graphc.parallel import agreement, machine, shards
+from graphc.parallel import agreement, averaging, machine
 from graphc.parallel.asynchronous import SERVER, Server, Worker
+from graphc.parallel.batch import Batch
 from graphc.parallel.cut import Cut
-from graphc.parallel.function import ParallelFunction, Request
+from graphc.parallel.exact import WholeBatch
+from graphc.parallel.exact_cut import ExactCut
+from graphc.parallel.function import ParallelFunction, PerShard, Request
 from graphc.parallel.options import Exchange
+from graphc.parallel.rounds import Rounds
+from graphc.parallel.shard import Shard
+from graphc.parallel.splitter import Splitter, part
+from graphc.parallel.step import DeclaredStep
 from graphc.parallel.synchronous import AllReduce, LocalSteps
 from graphc.parallel.world import world
-from graphc.runtime.signature import Signature
 from graphc.settings import require_count, require_flag
+
+# What makes a function from the checked arguments, and the description that the ranks must agree on.
+Plan = tuple[Callable[[Request], ParallelFunction], list[str]]
 
 
 def rank() -> int:
@@ -34,7 +43,7 @@ def size() -> int:
 def share(count: int, mode: str = "sync") -> slice:
     """This rank's part of `count` items, for scripts that divide the data themselves."""
     require_count(0, count=count)
-    return shards.part(count, *Exchange(mode).place(rank(), size()))
+    return part(count, *Exchange(mode).place(rank(), size()))
 
 
 def threads() -> int:
@@ -53,6 +62,7 @@ def compile(
     *,
     batch: str = "batch",
     split: bool = True,
+    per_shard: bool = False,
     weight: Any = None,
     mode: str = Exchange.mode,
     compress: str | None = Exchange.compress,
@@ -61,12 +71,15 @@ def compile(
     staleness: int | None = Exchange.staleness,
     cuda_aware: bool = Exchange.cuda_aware,
 ) -> ParallelFunction:
-    """As `gx.compile`, for a training step whose loss is a mean over a batch that the ranks divide among them.
+    """As `gx.compile`, for a training step whose batch the ranks divide among them.
+
+    In the sync mode with `every=1` the result is one process's. A graph for which it cannot be is refused.
 
     batch: the name of the size to divide.
     split: whether every rank is fed the whole batch and takes its part. If not, feed each its own shard.
-    weight: how many terms a rank's loss is the mean of, such as `mask.sum()`. By default the size `batch`.
-    mode: "sync" averages the gradients of all ranks. "async" makes rank 0 a parameter server.
+    per_shard: let each rank take its shard for the whole batch, and average the results, as the other modes do.
+    weight: how much a shard counts in such an average. By default, as many terms as its loss is the mean of.
+    mode: "sync" combines the gradients of all ranks. "async" makes rank 0 a parameter server.
     compress: send "bfloat16", or "top-k", which is the largest `density` of the entries with error feedback.
     every: exchange only at every n-th call.
     staleness: the most updates between a worker's fetch and its push. By default 4 for each worker.
@@ -80,59 +93,72 @@ def compile(
             raise GraphcError(f"`cuda_aware` needs the backend 'cupy', but got {backend!r}")
         place = exchange.place(ranks.rank, ranks.size)
         threads = seat.threads if threads is None else threads
-        _check(inputs, updates, threads, split)
+        _check(inputs, updates, threads, split, per_shard)
         structure = tree.map_leaves(as_tensor, outputs)
-        cut = Cut(tree.leaves(structure), updates or {})
-        Signature(inputs, cut.nodes)  # the server compiles nothing that would find a missing input
-        weight = _weight(inputs, batch, split, weight)
-        splitter = _splitter(inputs, cut, batch, place) if split else None
-    agreement.require([repr(exchange), f"split={split}", f"the backend {backend}", *agreement.describe(cut)])
+        step = DeclaredStep(tree.leaves(structure), updates or {})
+        rows = Batch(batch, inputs, step.nodes)  # this also finds a missing input, for which a server never looks
+        weight = _checked_weight(rows, split, weight)
+        splitter = Splitter(inputs, rows, *place) if split else None
+        plain = (exchange.mode, exchange.every, per_shard) == ("sync", 1, False)
+        if plain and not averaging.is_built_in(rows, split, weight):
+            make, lines = _exact(step, rows, split)
+        else:
+            counted = averaging.default_weight(step, rows) if weight is None else weight
+            cut = Cut(step, counted, averaging.accumulated_counts(step))
+            if plain:
+                averaging.require_harmless(cut, rows, weight)
+            make, lines = _averaged(cut, splitter, exchange)
+    agreement.require([repr(exchange), f"split={split}", f"per_shard={per_shard}", f"the backend {backend}", *lines])
     fewest = int(ranks.meet("the choice of threads", threads).min())  # other counts round the update differently
     with ranks.together("the compiling of a function"):
         machine.claim(backend, threads)
         compiler = functools.partial(gx.compile, backend=backend, precision=precision, optimize=optimize)
         first, second = (functools.partial(compiler, threads=count) for count in (threads, fewest))
-        function = _kind(exchange)(Request(inputs, structure, cut, weight, splitter, exchange, first, second))
+        function = make(Request(inputs, structure, splitter, exchange, first, second))
     function.connect()
     return function
 
 
-def _check(inputs: Any, updates: Any, threads: Any, split: Any) -> None:
+def _check(inputs: Any, updates: Any, threads: Any, split: Any, per_shard: Any) -> None:
     if not isinstance(inputs, list | tuple) or not isinstance(updates, Mapping | None):
         raise GraphcError("`inputs` must be a list, and `updates` a dict from variable to next value")
     require_count(threads=threads)
-    require_flag(split=split)
+    require_flag(split=split, per_shard=per_shard)
 
 
-def _weight(inputs: Sequence[Tensor | Size], batch: str, split: bool, weight: Any) -> Tensor:
-    dims = [dim for item in inputs for dim in (item.shape if isinstance(item, Tensor) else [item])]
-    if sizes.named(batch) not in dims and (split or weight is None):
-        known = ", ".join(map(repr, sorted(sizes.names(*dims)))) or "none"
+def _checked_weight(batch: Batch, split: bool, weight: Any) -> Tensor | None:
+    if not batch.is_fed and (split or weight is None):
+        known = ", ".join(map(repr, batch.fed_names)) or "none"
         raise GraphcError(
-            f"no input has a size named {batch!r} (they have {known}): name the one to divide with `batch=`, "
+            f"no input has a size named {batch.name!r} (they have {known}): name the one to divide with `batch=`, "
             "or feed each rank its own shard with `split=False` and say how much it counts with `weight=`"
         )
-    tensor = as_tensor(sizes.named(batch) if weight is None else weight)
-    if tensor.ndim:
+    tensor = None if weight is None else as_tensor(weight)
+    if tensor is not None and tensor.ndim:
         raise ShapeError(f"`weight` must be a scalar, such as mask.sum(), but has the shape {tensor.shape}")
     return tensor
 
 
-def _splitter(inputs: Sequence[Tensor | Size], cut: Cut, batch: str, place: tuple[int, int]) -> shards.Splitter:
-    splitter = shards.Splitter(inputs, batch, *place)
-    for item in inputs:
-        if isinstance(item, Tensor):
-            splitter.axis(item)
+def _exact(step: DeclaredStep, batch: Batch, split: bool) -> Plan:
+    rounds = Rounds()
+    shard = Shard(batch, split, rank(), size(), rounds.all_reduce)
+    cut = ExactCut(step, batch, shard)
+    lines = agreement.describe(step, (), cut.second_half()[2].values())
+    return functools.partial(WholeBatch, cut=cut, rounds=rounds), lines
+
+
+def _averaged(cut: Cut, splitter: Splitter | None, exchange: Exchange) -> Plan:
     for x in cut.rows:
-        if splitter.axis(x) is None:
+        if splitter is not None and splitter.axis(x) is None:
             raise GraphcError(
-                f"the ranks' values of the output {x!r} cannot be combined: "
-                f"an output must be a floating scalar, which is averaged, or have an axis of size {batch!r}"
+                f"the ranks' values of the output {x!r} cannot be combined: where shards are averaged, "
+                "an output must be a floating scalar or have the batch's axis"
             )
-    return splitter
+    lines = agreement.describe(cut.step, cut.own, cut.second_half(cut.shared)[2].values())
+    return functools.partial(_kind(exchange), cut=cut), lines
 
 
-def _kind(exchange: Exchange) -> type[ParallelFunction]:
+def _kind(exchange: Exchange) -> Callable[..., PerShard]:
     if exchange.mode == "async":
         return Server if rank() == SERVER else Worker
     return AllReduce if exchange.every == 1 else LocalSteps

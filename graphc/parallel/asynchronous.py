@@ -15,7 +15,8 @@ from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
 from graphc.parallel.buffers import Flat, Snapshot
 from graphc.parallel.compression import Exact
-from graphc.parallel.function import ParallelFunction, Request, Shard
+from graphc.parallel.cut import Cut
+from graphc.parallel.function import PerShard, Request, ShardResult
 from graphc.parallel.staleness import Leases
 
 SERVER = 0
@@ -24,10 +25,9 @@ STOP, GO = 0.0, 1.0
 STALENESS_A_WORKER = 4
 
 
-class _Peer(ParallelFunction):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        cut = self._cut
+class _Peer(PerShard):
+    def __init__(self, request: Request, cut: Cut) -> None:
+        super().__init__(request, cut)
         if cut.rows:
             raise GraphcError(
                 f"the server sees no data, so the async mode cannot output {cut.rows[0]!r}: only floating scalars"
@@ -61,9 +61,9 @@ class _Peer(ParallelFunction):
 class Server(_Peer):
     """A call ignores its arguments. It applies as many gradients as there are workers, whoever sends them."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._second = self._compile_second(self._cut.shared)
+    def __init__(self, request: Request, cut: Cut) -> None:
+        super().__init__(request, cut)
+        self._second = self._compile_update(self._cut.shared)
         self._workers = range(1, self._world.size)
         limit = self._exchange.staleness
         self._leases = Leases(STALENESS_A_WORKER * len(self._workers) if limit is None else limit)
@@ -159,9 +159,9 @@ def _mean(values: Sequence[Array], weights: Sequence[float]) -> Array:
 class Worker(_Peer):
     """A call fetches the params and pushes a gradient. Its outputs are those of this rank's shard."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._first, self._second = self._compile_first(), self._compile_second(self._cut.own)
+    def __init__(self, request: Request, cut: Cut) -> None:
+        super().__init__(request, cut)
+        self._first, self._second = self._compile_shard(), self._compile_update(self._cut.own)
         self._holding = False  # whether the server is waiting for a push
         self._weight = 0.0  # since the last push
 
@@ -176,7 +176,7 @@ class Worker(_Peer):
             self._push(shard)
         return outputs
 
-    def _gather(self, shard: Shard) -> None:
+    def _gather(self, shard: ShardResult) -> None:
         """Keep the weighted mean of the gradients since the last push."""
         self._weight += shard.weight
         share = shard.weight / self._weight if shard.weight else 0.0
@@ -206,7 +206,7 @@ class Worker(_Peer):
                 self._params.restore()
         return self._holding
 
-    def _push(self, shard: Shard) -> None:
+    def _push(self, shard: ShardResult) -> None:
         self._means.fill(shard.means, 1)
         with np.errstate(all="ignore"):
             for codec in self._channels:

@@ -1,5 +1,6 @@
 """Many arrays as a few flat buffers, so that an exchange is a few messages."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast
@@ -32,11 +33,17 @@ class Flat:
 
     def fill(self, arrays: Iterable[Array], share: float) -> None:
         """Hold `share` times each array. A share of 0 hides even NaN, such as the mean over an empty shard."""
-        for view, array in zip(self.views, arrays):
-            if share:
-                np.multiply(array, share, out=view, dtype=view.dtype)
-            else:
+        self.fill_each(arrays, itertools.repeat(share))
+
+    def fill_each(self, arrays: Iterable[Array], shares: Iterable[float]) -> None:
+        """As `fill`, with a share for each array."""
+        for view, array, share in zip(self.views, arrays, shares):
+            if not share:
                 view[...] = 0
+            elif math.isfinite(share):
+                np.multiply(array, share, out=view, dtype=view.dtype)
+            else:  # one over a count of 0, which must not reach a gradient that a mask has kept at 0
+                view[...] = np.where(array == 0, 0, array * share)
 
 
 class Snapshot(Flat):

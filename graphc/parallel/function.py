@@ -18,10 +18,13 @@ from graphc.parallel import cards, compression
 from graphc.parallel.buffers import Flat, Snapshot
 from graphc.parallel.cut import Cut
 from graphc.parallel.options import Exchange
-from graphc.parallel.shards import Splitter
+from graphc.parallel.splitter import Splitter
+from graphc.parallel.step import DeclaredStep
 from graphc.parallel.world import world
 from graphc.runtime.function import Function
 from graphc.settings import require_nonnegative
+
+FirstHalf = Callable[[Sequence[Any], Mapping[str, Any]], list[list[Array]]]
 
 _numbers = itertools.count(1)
 
@@ -32,15 +35,13 @@ class Request:
 
     inputs: Sequence[Tensor | Size]
     structure: Any
-    cut: Cut
-    weight: Tensor
     splitter: Splitter | None
     exchange: Exchange
     compile_first: Callable[..., Function]
     compile_second: Callable[..., Function]
 
 
-class Shard(NamedTuple):
+class ShardResult(NamedTuple):
     """What the first half made of one rank's data."""
 
     weight: float
@@ -59,16 +60,15 @@ class ParallelFunction(ABC):
     bytes_sent, bytes_received: by this rank, in all steps so far.
     """
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._cut, self._exchange, self._world = request, request.cut, request.exchange, world()
+    def __init__(self, request: Request, step: DeclaredStep, gradients: Sequence[Tensor]) -> None:
+        self._request, self._exchange, self._world = request, request.exchange, world()
         self._name = f"parallel function {next(_numbers)}"
-        self.variables = self._cut.variables
-        self.own = {name: each for name, each in self.variables.items() if each in self._cut.own}
+        self.variables = step.variables
+        self.own: dict[str, Variable] = {}
         self.bytes_sent = self.bytes_received = 0
         self.halves: list[Function] = []
         self._calls, self._begun = 0, False
-        self._gradients = Flat(self._cut.gradients, zeros=cards.zeros if self._exchange.cuda_aware else np.zeros)
-        self._means = Flat(self._cut.means, FLOAT64)
+        self._gradients = Flat(gradients, zeros=cards.zeros if self._exchange.cuda_aware else np.zeros)
 
     def __call__(self, /, *arguments: Any, **by_name: Any) -> Any:
         self._begin()
@@ -111,29 +111,47 @@ class ParallelFunction(ABC):
             self.broadcast()
             self._begun = True
 
-    def _compile_first(self) -> Callable[[Sequence[Any], Mapping[str, Any]], Shard]:
-        request, cut, on_card = self._request, self._cut, self._exchange.cuda_aware
+    def _compile_first(self, results: Any, extra: Sequence[Tensor] = ()) -> FirstHalf:
+        """`results` has lists of tensors, the gradients first. The inputs `extra` follow the step's own."""
+        request, on_card = self._request, self._exchange.cuda_aware
         lure = {"on the card": cards.zeros(1, FLOAT32)} if on_card else {}  # one such input keeps all results there
-        inputs = [*request.inputs, *(gx.input(name, (1,)) for name in lure)]
-        function = request.compile_first(inputs, cut.first_half(request.weight, self._world.rank))
+        function = request.compile_first([*request.inputs, *extra, *(gx.input(name, (1,)) for name in lure)], results)
         self.halves.append(function)
 
-        def run(arguments: Sequence[Any], by_name: Mapping[str, Any]) -> Shard:
-            if request.splitter is not None:
-                arguments, by_name = request.splitter(arguments, by_name), {}
-            gradients, *rest = function(*arguments, **by_name, **lure)
-            [weight], means, carried, rows = ([*map(cards.to_host, part)] for part in rest)
-            require_nonnegative(weight=float(weight))
-            return Shard(
-                float(weight), gradients if on_card else [*map(cards.to_host, gradients)], means, carried, rows
-            )
+        def run(arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[list[Array]]:
+            found = function(*arguments, **by_name, **lure)
+            return [part if on_card and i == 0 else [*map(cards.to_host, part)] for i, part in enumerate(found)]
 
         return run
 
-    def _compile_second(self, targets: Iterable[Variable]) -> Function:
-        self.halves.append(self._request.compile_second(*self._cut.second_half(targets)))
+    def _compile_second(self, *arguments: Any) -> Function:
+        self.halves.append(self._request.compile_second(*arguments))
         return self.halves[-1]
 
     def _codecs(self, flat: Flat, ranks: int) -> list[compression.Exact]:
         exchange = self._exchange
         return [compression.codec(buffer, exchange.compress, exchange.density, ranks) for buffer in flat.buffers]
+
+
+class PerShard(ParallelFunction):
+    """Each rank computes the step on its shard as if that were the whole batch, and the results are averaged."""
+
+    def __init__(self, request: Request, cut: Cut) -> None:
+        super().__init__(request, cut.step, cut.gradients)
+        self._cut, self._means = cut, Flat(cut.means, FLOAT64)
+        self.own = {name: each for name, each in self.variables.items() if each in cut.own}
+
+    def _compile_shard(self) -> Callable[[Sequence[Any], Mapping[str, Any]], ShardResult]:
+        first, splitter = self._compile_first(self._cut.first_half(self._world.rank)), self._request.splitter
+
+        def run(arguments: Sequence[Any], by_name: Mapping[str, Any]) -> ShardResult:
+            if splitter is not None:
+                arguments, by_name = splitter(arguments, by_name)[0], {}
+            gradients, [weight], *rest = first(arguments, by_name)
+            require_nonnegative(weight=float(weight))
+            return ShardResult(float(weight), gradients, *rest)
+
+        return run
+
+    def _compile_update(self, targets: Iterable[Variable]) -> Function:
+        return self._compile_second(*self._cut.second_half(targets))

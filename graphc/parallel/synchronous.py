@@ -9,25 +9,27 @@ from graphc.graph.dtypes import Array
 from graphc.parallel import cards
 from graphc.parallel.buffers import Flat, Snapshot
 from graphc.parallel.compression import Exact
-from graphc.parallel.function import ParallelFunction, Request, Shard
+from graphc.parallel.cut import Cut
+from graphc.parallel.function import ParallelFunction, PerShard, Request, ShardResult
 
 
-class _InStep(ParallelFunction):
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._first, self._second = self._compile_first(), self._compile_second(self._cut.updates)
-        self._place = f"a step of {self._name}"
+class InStep(ParallelFunction):
+    """What the functions of the sync mode share."""
+
+    @property
+    def _place(self) -> str:
+        return f"a step of {self._name}"
 
     def steps(self, total: int, start: int = 0) -> Iterator[int]:
         yield from range(start, total)
         self.synchronize()
 
-    def _share(self, place: str, weight: float) -> float:
-        weights = self._world.meet(place, weight)
-        total = float(weights.sum())
-        return weight / total if total else 1 / len(weights)
+    def synchronize(self) -> None:
+        """Ranks that exchange at every call have nothing to make up."""
 
     def _add_up(self, codecs: Sequence[Exact]) -> None:
+        if self._exchange.cuda_aware:
+            cards.wait()
         with np.errstate(all="ignore"):  # the update reports what is not finite
             for codec in codecs:
                 codec.add_up(self._world.comm)
@@ -37,23 +39,38 @@ class _InStep(ParallelFunction):
         """In a collective, a rank receives as much as it sends."""
         self.bytes_sent = self.bytes_received = self.bytes_sent + traffic
 
-    def _outputs(self, shard: Shard, others: Sequence[Array]) -> list[Array]:
-        rows, splitter = shard.rows, self._request.splitter
-        if rows and splitter is not None:
-            self._world.meet(f"the outputs of {self._name}")
-            self._count((self._world.size - 1) * sum(array.nbytes for array in rows))
-            parts = zip(*self._world.comm.allgather(rows))
-            rows = [np.concatenate(arrays, splitter.axis(x)) for x, arrays in zip(self._cut.rows, parts)]
-        sources = iter(others), iter(rows)
+    def _gathered(self, rows: Sequence[Array], axes: Sequence[Any]) -> Sequence[Array]:
+        """All ranks' rows, if all were fed the whole batch."""
+        if not rows or self._request.splitter is None:
+            return rows
+        self._world.meet(f"the outputs of {self._name}")
+        self._count((self._world.size - 1) * sum(array.nbytes for array in rows))
+        return [*map(np.concatenate, zip(*self._world.comm.allgather(rows)), axes)]
+
+
+class _Averaging(InStep, PerShard):
+    def __init__(self, request: Request, cut: Cut) -> None:
+        super().__init__(request, cut)
+        self._first, self._second = self._compile_shard(), self._compile_update(cut.updates)
+        self._axes = [request.splitter.axis(x) for x in cut.rows] if request.splitter else []
+
+    def _share(self, place: str, weight: float) -> float:
+        weights = self._world.meet(place, weight)
+        total = float(weights.sum())
+        return weight / total if total else 1 / len(weights)
+
+    def _outputs(self, shard: ShardResult, others: Sequence[Array]) -> list[Array]:
+        sources = iter(others), iter(self._gathered(shard.rows, self._axes))
         return [next(sources[is_row]) for is_row in self._cut.is_row]
 
 
-class AllReduce(_InStep):
+class AllReduce(_Averaging):
     """Every rank applies the same mean gradient, so the params never differ."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def __init__(self, request: Request, cut: Cut) -> None:
+        super().__init__(request, cut)
         self._channels = [*self._codecs(self._gradients, self._world.size), *map(Exact, self._means.buffers)]
+        self._is_count = [x in cut.counts for x in cut.means]
 
     def _step(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[Array]:
         try:
@@ -62,22 +79,17 @@ class AllReduce(_InStep):
             self._world.meet(self._place, failure=error)
         share = self._share(self._place, shard.weight)
         self._gradients.fill(shard.gradients, share)
-        self._means.fill(shard.means, share)
-        if self._exchange.cuda_aware:
-            cards.wait()
+        self._means.fill_each(shard.means, (1 if is_count else share for is_count in self._is_count))
         self._add_up(self._channels)
         others = self._second(*self._gradients.views, *self._means.views, *shard.carried)
         return self._outputs(shard, [*map(cards.to_host, others)])
 
-    def synchronize(self) -> None:
-        """There is never anything to make up."""
 
-
-class LocalSteps(_InStep):
+class LocalSteps(_Averaging):
     """Each rank trains alone for `every` steps. Then params and statistics all move by the mean of their changes."""
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
+    def __init__(self, request: Request, cut: Cut) -> None:
+        super().__init__(request, cut)
         statistics = self._cut.statistics
         params = [each for each in self._cut.updates if each.trainable and each not in statistics]
         self._agreed = Snapshot(params), Snapshot([each for each in statistics if each.dtype.kind == "f"])

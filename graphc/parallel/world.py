@@ -16,7 +16,7 @@ import numpy as np
 
 from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
-from graphc.parallel import ending
+from graphc.parallel import ending, launchers
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -54,13 +54,17 @@ class World:
 
     def meet(self, place: str, value: float = 0.0, failure: Exception | None = None) -> Array:
         """Wait until all ranks are at `place`, and return each one's value. If any brings a failure, all raise."""
+        return self.compare(place, (value, 0, 0), failure)[:, 0]
+
+    def compare(self, place: str, values: tuple[float, float, float], failure: Exception | None = None) -> Array:
+        """As `meet`, with a row of values for each rank. Rows have one length, so that any two meetings match."""
         self._require_whole()
-        own = np.array([zlib.crc32(place.encode()), failure is not None, value], np.float64)
+        own = np.array([zlib.crc32(place.encode()), failure is not None, *values], np.float64)
         table = np.empty((self.size, len(own)))
         self.wait(self.comm.Iallgather(own, table).Test)
         if (table[:, :2] != (own[0], 0)).any():
             self._raise_together(place, failure)
-        return table[:, 2]
+        return table[:, 2:]
 
     def _raise_together(self, place: str, failure: Exception | None) -> None:
         places, causes = zip(*self.comm.allgather((place, failure and f"{type(failure).__name__}: {failure}")))
@@ -129,6 +133,7 @@ def world() -> World:
         raise GraphcError(
             f"parallel training needs graphc's `mpi` extra and an MPI, such as `pip install mpich`: {error}"
         ) from None
+    launchers.require_match(MPI.COMM_WORLD.size, MPI.get_vendor()[0])
     joined = World(MPI.COMM_WORLD.Dup())
     if joined.size > 1:
         ending.after_uncaught_exception(joined.abort)

@@ -3,6 +3,8 @@
 A check's name starts with the numbers of ranks that it is for. One job serves them all, since starting one is slow.
 """
 
+import functools
+import itertools
 import os
 import sys
 import time
@@ -15,7 +17,9 @@ from mpi4py import MPI
 from mpi_jobs import case_names
 
 import graphc as gx
+from graphc.optim.params import reaching
 from graphc.parallel import compression
+from graphc.parallel.world import world
 from graphc.runtime import cores
 
 COMM = MPI.COMM_WORLD
@@ -144,24 +148,25 @@ def on_2_outputs_with_a_batch_axis_come_back_whole():
     np.testing.assert_allclose(gradient, batch.mean(0), 1e-5)
 
 
-def on_2_dropout_differs_by_rank_and_call_but_noise_in_the_update_does_not():
+def on_2_per_shard_dropout_differs_by_rank_and_call_but_noise_in_the_update_does_not():
     x, w = gx.input("x", ("batch", 64)), gx.param(np.ones(64))
     kept = gx.nn.dropout(x, 0.5, training=True)
     updates = gx.optim.SGD(0.1).apply({w: gx.grad(gx.mean(kept @ w), w) + gx.random.normal((64,))})
-    step = parallel([x], kept, updates)
+    step = parallel([x], kept, updates, per_shard=True)
     rows = np.concatenate([step(np.ones((2, 64))) for _ in range(2)])
     assert len({row.tobytes() for row in rows}) == 4
     assert identical(w.value) and step.variables["random.calls"].value == 2
 
 
-def stateful(**options):
+def stateful(per_shard=True, **options):
     x, norm, w = gx.input("x", ("batch", 3)), gx.nn.BatchNorm(3, momentum=0.5), gx.param(np.ones(3))
     carry, optimizer = gx.state(np.zeros(3), "carry"), gx.optim.SGD(0.1)
     loss = gx.mean(gx.square(norm(x, training=True) @ w + x @ w))
-    return parallel([x], loss, optimizer.minimize(loss) | {carry: carry + x[0]}, **options), norm, carry, optimizer
+    updates = optimizer.minimize(loss) | {carry: carry + (x[0] if per_shard else x.sum(0))}
+    return parallel([x], loss, updates, per_shard=per_shard, **options), norm, carry, optimizer
 
 
-def on_2_batch_norm_statistics_are_averaged_and_a_carry_is_not():
+def on_2_per_shard_statistics_are_averaged_and_a_carry_is_not():
     (step, norm, carry, _), x = stateful(), data(0)[0]
     step(x)
     np.testing.assert_allclose(norm.running_mean.value, x.mean(0) / 2, 1e-5)
@@ -172,8 +177,8 @@ def on_2_batch_norm_statistics_are_averaged_and_a_carry_is_not():
 
 
 def on_2_one_ranks_nan_skips_the_step_everywhere():
-    for compress in (None, *compression.NAMES):
-        (step, *_, optimizer), x = stateful(compress=compress), data(0)[0]
+    for per_shard, compress in itertools.product((False, True), (None, *compression.NAMES)):
+        (step, *_, optimizer), x = stateful(per_shard, compress=compress), data(0)[0]
         before, bad = values(step), x.copy()
         bad[-1, 0] = np.nan
         with pytest.warns(gx.SkippedStepWarning):
@@ -192,6 +197,171 @@ def on_2_one_ranks_bad_label_raises_everywhere_and_training_can_go_on():
     with pytest.raises(gx.ShapeError, match="'y'"):
         step(x, y[:-1])
     assert_follows(step, reference, [(x, y)])
+
+
+def normalised(optimizer=None, reduction="mean", penalty=0):
+    gx.seed(0)
+    x, y, layer = gx.input("x", ("batch", 3)), gx.input("y", ("batch",), "int32"), gx.nn.Linear(3, 2)
+    logits = gx.nn.BatchNorm(2, eps=0.1)(gx.tanh(layer(x)), training=True)
+    loss = gx.losses.cross_entropy(logits, y, reduction=reduction)
+    loss = loss + penalty * gx.losses.l2(layer) if penalty else loss
+    return [x, y], {"loss": loss}, (optimizer or gx.optim.SGD(0.1)).minimize(loss)
+
+
+def ignoring(step, rows=7):
+    """A batch whose last labels are ignored, so that the ranks' counts are not in proportion to their rows."""
+    x, y = data(step, rows)
+    return x, np.where(np.arange(rows) < rows - 1 - step % 3, y, -100)
+
+
+def on_2_3_an_error_between_exchanges_raises_everywhere_and_training_can_go_on():
+    for backend in ("numpy", "numba")[: 4 - SIZE]:
+        step, reference, (x, y) = parallel(*normalised(), backend=backend), alone(*normalised()), data(0)
+        for rows in (7, 2):  # with 2, one of 3 ranks has none
+            with pytest.raises(gx.GraphcError, match="label"):
+                step(x[:rows], [*y[: rows - 1], 9])
+        with pytest.raises(gx.GraphcError, match="'y'"):
+            step(x, y[: 7 - RANK])
+        with pytest.raises(gx.ShapeError, match=r"batch norm needs at least 2 values.*batch = 1"):
+            step(x[:1], y[:1])
+        assert_close(step, reference)
+        assert_follows(step, reference, [(x, y), (x[:2], y[:2])])
+
+
+def on_2_3_accumulating_matches_one_process():
+    for options in ({}, {"reduction": "sum"}, {"reduction": "sum", "penalty": 0.1}, {"penalty": 0.1}):
+        step, reference = (f(*normalised(gx.optim.Adam(0.1, accumulate=2), **options)) for f in (parallel, alone))
+        assert_follows(step, reference, [ignoring(i, rows) for i, rows in enumerate([7, 4, 9, 2])])
+
+
+def meetings(step, *batch):
+    """How often the ranks wait for each other in a call."""
+    step(*batch)
+    with mock.patch.object(world(), "compare", wraps=world().compare) as compare:
+        step(*batch)
+    return compare.call_count
+
+
+def on_2_ranks_wait_for_each_other_only_where_they_must():
+    (x, y), outputs, _ = classifier()
+    loss, noisy = outputs["loss"], gx.nn.dropout(x, 0.5, training=True) @ gx.param(np.ones(3))
+    penalised = loss + gx.losses.l2(reaching(loss))
+    for total, optimizer, options, expected in [
+        (loss, gx.optim.Adam(), {"compress": "top-k"}, 1),
+        (gx.sqrt(penalised), gx.optim.Adam(), {"split": False}, 1),
+        (penalised, gx.optim.Adam(accumulate=2), {}, 1),
+        (noisy.mean(), gx.optim.Adam(), {}, 1),
+        (loss + gx.losses.squared(noisy, x[:, 0], mask=y), gx.optim.Adam(), {}, 2),  # both counts in one round
+    ]:
+        step = parallel([x, y], [total, y.sum(), x.max()], optimizer.minimize(total), **options)
+        assert meetings(step, *data(0)) == expected
+
+
+def on_2_a_batch_in_which_nothing_counts_moves_nothing():
+    x, w = gx.input("x", ("batch", 3)), gx.param(np.ones(3))
+    loss = gx.where(x[:, 0] > 0, gx.square(x @ w), 0).sum() / (x[:, 0] > 0).sum()
+    for split in (True, False):
+        step = parallel([x], loss, {w: w - gx.grad(loss, w)}, split=split)
+        assert np.isnan([step(-np.ones((rows, 3))) for rows in (4, 0)]).all()
+        np.testing.assert_array_equal(w.value, 1)
+
+
+def on_2_sizes_that_must_equal_the_batch_are_divided_with_it():
+    def build():
+        x, y, w = gx.input("x", ("batch", 3)), gx.input("y", ("n",), "int32"), gx.param(np.ones(3))
+        loss = gx.square(x @ w - y).sum() / y.shape[0]
+        return [x, y], {"loss": loss}, gx.optim.SGD(0.1).minimize(loss)
+
+    assert_follows(step := parallel(*build()), alone(*build()), map(data, range(2)))
+    with pytest.raises(gx.ShapeError, match="must be equal"):
+        step(np.ones((4, 3)), np.ones(5, int))
+
+
+def on_2_ranks_that_feed_themselves_may_pad_to_their_own_lengths():
+    x, w = gx.input("x", ("time", "batch")), gx.param(1.0)
+    step = parallel([x], loss := gx.mean(w * x), {w: w - gx.grad(loss, w)}, split=False)
+    np.testing.assert_allclose(step([np.ones((2, 1)), np.full((3, 2), 5)][RANK]), 4)
+    np.testing.assert_allclose(w.value, -3)
+
+
+def on_2_calls_that_no_single_process_could_make_are_refused():
+    x, rate, w = gx.input("x", ("time", "batch")), gx.input("rate", ()), gx.param(1.0)
+    _, ys = gx.scan(lambda h, row: (z := h - gx.mean(w * h * row), z), x[0], x)
+    step = parallel([x, rate], ys.sum(), {w: w - rate * gx.grad(ys.sum(), w)}, split=False)
+    for arguments, cause in [((np.ones((2, 2)), RANK), "differ in more"), ((np.ones((2 + RANK, 2)), 1), "line up")]:
+        with pytest.raises(gx.GraphcError, match=f"{cause}.*per_shard=True"):
+            step(*arguments)
+    assert w.value == 1
+    step = parallel([x], [], {w: w - gx.grad(gx.mean(w * x), w) + gx.random.normal()})
+    step(np.ones((2, 2))), gx.seed(RANK + 1)
+    with pytest.raises(gx.GraphcError, match="seed"):
+        step(np.ones((2, 2)))
+    shifted = x[0][(gx.arange("batch") + 1) % x.shape[1]]
+    with pytest.raises(gx.GraphcError, match=r"mixes the rows.*per_shard=True \(at mpi_cases"):
+        parallel([x], shifted, {w: w - gx.grad(gx.mean(w * x), w)})(np.ones((2, 4)))
+
+
+def carrying(rows, finish=gx.losses.cross_entropy, batch="batch", accumulate=1):
+    """A model with a carry of `rows` rows in a state, which fixes the size of the batch."""
+    gx.seed(0)
+    x, y = gx.input("x", (batch, 3)), gx.input("y", (batch,), "int32")
+    carry = gx.state(np.zeros((rows, 2)), "carry")
+    loss = finish(h := gx.tanh(gx.nn.Linear(3, 2)(x) + carry), y)
+    return [x, y], {"loss": loss}, gx.optim.SGD(0.5, accumulate=accumulate).minimize(loss) | {carry: h}
+
+
+def on_2_a_carry_that_is_declared_for_a_shard_stays_with_its_rank():
+    own, literal = gx.parallel.share(8), carrying(4, batch=4, accumulate=2)
+    for step, reference, fed in [
+        (parallel(*carrying(4)), alone(*carrying(8)), ...),
+        (
+            parallel(*literal, split=False, weight=gx.sum(literal[0][1] >= 0)),
+            alone(*carrying(8, batch=8, accumulate=2)),
+            own,
+        ),
+    ]:
+        for x, y in (ignoring(i, 8) for i in range(4)):
+            np.testing.assert_allclose(step(x[fed], y[fed])["loss"], reference(x, y)["loss"], 1e-5)
+        for name, value in values(step).items():
+            expected = reference.variables[name].value[own if name in step.own else ...]
+            np.testing.assert_allclose(value, expected, 1e-4, 1e-6, err_msg=name)
+
+
+def on_2_a_graph_for_a_shard_is_refused_if_averaging_would_be_wrong():
+    def summed(h, y):
+        return gx.losses.cross_entropy(h, y, reduction="sum")
+
+    def normed(h, y):
+        return gx.losses.cross_entropy(gx.nn.BatchNorm(2)(h, training=True), y)
+
+    literal = {"split": False, "weight": 4}
+    for graph, options, cause in [
+        (carrying(4, summed), {}, "not a single mean"),
+        (carrying(4, normed), {}, "statistic"),
+        (carrying(4, normed, batch=4), literal, "statistic"),
+    ]:
+        with pytest.raises(gx.GraphcError, match=f"mpi_cases.py:.*{cause}.*per_shard=True"):
+            parallel(*graph, **options)
+        parallel(*graph, **options, per_shard=True)
+    with pytest.raises(gx.ShapeError, match=r"mpi_cases.py:\d+ fixes the size 'batch' at 8"):
+        parallel(*carrying(8))(*data(0, 8))
+
+
+def on_2_a_count_that_each_rank_is_fed_weights_its_shard():
+    x, count, w = gx.input("x", ("batch",)), gx.input("count", ()), gx.param(1.0)
+    loss = gx.sum(w * x) / count
+    step = parallel([x, count], loss, {w: w - gx.grad(loss, w)}, split=False, weight=count)
+    np.testing.assert_allclose(step(*[([4, 0], 1), ([8, 8, 8], 3)][RANK]), 7)
+
+
+def on_2_averaged_shards_count_as_much_as_their_losses_do():
+    def build():
+        return classifier(gx.optim.SGD(0.5))
+
+    for options in ({"per_shard": True}, {"every": 2}):
+        step, reference = parallel(*build(), **options), alone(*build())
+        step(*ignoring(1)), step.synchronize(), reference(*ignoring(1))
+        assert_close(step, reference)
 
 
 def on_2_values_loaded_on_rank_0_reach_all_ranks():
@@ -219,10 +389,15 @@ def on_2_what_cannot_work_is_refused():
         ({"updates": {}}, "no gradient"),
         ({"inputs": [x]}, "not among the function's inputs"),
         ({"batch": "rows"}, "no input has a size named 'rows'"),
-        ({"outputs": gx.sum(y)}, "cannot be combined"),
-        ({"outputs": x[1:]}, "needs one axis"),
+        ({"outputs": gx.sum(y), "per_shard": True}, "cannot be combined"),
+        ({"outputs": x[1:]}, "mixes the rows"),
+        ({"outputs": x[1:], "per_shard": True}, "needs one axis"),
+        ({"per_shard": 1}, "per_shard"),
         ({"outputs": x, "mode": "async"}, "only floating scalars"),
-        ({"updates": {w: w - gx.grad(outputs["loss"], w) * gx.mean(x, 0)[:2]}}, "differs from rank to rank"),
+        (
+            {"updates": {w: w - gx.grad(outputs["loss"], w) * gx.mean(x, 0)[:2]}, "every": 2},
+            "differs from rank to rank",
+        ),
         ({"weight": x}, "must be a scalar"),
         ({"mode": "fast"}, "sync or async"),
         ({"compress": "zip"}, "bfloat16 or top-k"),
@@ -260,6 +435,7 @@ def on_2_each_rank_takes_its_own_card_and_matches_one_process():
             assert_follows(step, alone(*classifier()), map(data, range(2)))
             assert cupy.cuda.Device().synchronize.call_count == 2 * aware
             assert type(step(*data(0))["loss"]) is np.ndarray
+        assert_follows(parallel(*normalised(), backend="cupy"), alone(*normalised()), [ignoring(0)])
     assert cupy.cuda.Device.mock_calls[:2] == [mock.call(RANK), mock.call().use()]
 
 
@@ -316,6 +492,16 @@ def on_2_a_server_with_one_worker_is_one_process():
     step, reference = parallel(*classifier(seed=RANK), mode="async", backend="numba"), alone(*classifier())
     for batch in map(data, range(4)):
         np.testing.assert_allclose(*([*f(*batch).values()] for f in (step, reference)), 1e-4)
+    if RANK == 0:
+        assert_close(step, reference)
+
+
+def on_2_a_server_accumulates_by_the_counts_of_its_worker():
+    step, reference = (
+        f(*classifier(gx.optim.SGD(0.5, accumulate=2))) for f in (functools.partial(parallel, mode="async"), alone)
+    )
+    for batch in map(ignoring, range(4), [7, 4, 9, 3]):
+        step(*batch), reference(*batch)
     if RANK == 0:
         assert_close(step, reference)
 

@@ -10,7 +10,7 @@ import numpy as np
 import graphc as gx
 
 mode, how, culprit = sys.argv[1:]
-if how == "early" and os.environ["PMI_RANK"] == culprit:
+if how == "early" and os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == culprit:
     raise FileNotFoundError("the data is not on this machine")
 
 x, w = gx.input("x", ("batch", 2)), gx.param(np.ones(2))

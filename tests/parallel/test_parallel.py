@@ -7,6 +7,7 @@ import sys
 
 import mpi_jobs
 import pytest
+import step_graphs
 
 from graphc.parallel.staleness import Leases
 
@@ -26,6 +27,12 @@ def test_case(ranks, name):
 def test_a_job_ends_cleanly(ranks):
     status, output = shared_job(ranks)
     assert status == 0 and all(line.startswith("passed") for line in output.splitlines()), output
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_give_one_process_s_results_or_refuse(ranks):
+    output = mpi_jobs.succeed(ranks, "-W", "error", "mpi_exact.py")
+    assert output.split()[1::2] == [*step_graphs.EXACT, *step_graphs.MIXING]
 
 
 @pytest.mark.parametrize(
