@@ -120,7 +120,7 @@ def test_standardize_leaves_out_what_is_masked():
 def test_standardize_reads_data_frames(library):
     frame = pytest.importorskip(library).DataFrame
     assert nn.Standardize(frame({"a": [1.0, 3.0], "b": [True, False]})).mean.value.tolist() == [2, 0.5]
-    with pytest.raises(gx.DTypeError, match="not all numbers"):
+    with pytest.raises(gx.DTypeError, match="column 'a'.*real numbers"):
         nn.Standardize(frame({"a": ["x", "y"]}))
 
 

@@ -18,7 +18,7 @@ from graphc.primitives.views import literal_value
 Gradients = Mapping[Variable, Tensor]
 Slots = Callable[..., Variable]  # `Optimizer._slot`
 
-_LEAST_COUNT = 1e-30  # so that a penalty still has its gradient when nothing counts in any call
+LEAST_COUNT = 1e-30  # so that a penalty still has its gradient when nothing counts in any call
 
 
 def by_term(gradients: Gradients) -> tuple[Pooled, list[Gradients]]:
@@ -86,7 +86,7 @@ class Accumulator:
         """The state after one more call. The first of a round takes nothing over from before."""
         updates = Updates({self.calls: self.calls + 1})
         for term, mean, each in zip(self._pooled.terms, self._means, gradients):
-            count = gx.maximum(term.count, _LEAST_COUNT) if term.kind == "mean" else gx.ones((), "float64")
+            count = gx.maximum(term.count, LEAST_COUNT) if term.kind == "mean" else gx.ones((), "float64")
             earlier = gx.where(mean.count == 0, self.calls * count, mean.count)  # an old file has no count
             updates[mean.count] = gx.where(self.calls == 0, 0, earlier) + count
             share = count / updates[mean.count]

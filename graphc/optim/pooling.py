@@ -101,7 +101,7 @@ class _Forms(dict[Tensor, _Form]):
 
     def __init__(self, score: Tensor) -> None:
         nodes = walk.nodes([score])
-        self.axes = _sample_axes([x for x in nodes if x.op is leaves.INPUT and x.ndim])
+        self.axes = _sample_axes(nodes)
         for node in nodes:
             if node.op is leaves.SIZE and self.is_samples(node.attrs["size"]):
                 self[node] = _Form((node.attrs["size"],))
@@ -216,10 +216,12 @@ class _Forms(dict[Tensor, _Form]):
         return all(x is y for x, y in zip(shared, shared[len(counted[0]) :]))
 
 
-def _sample_axes(inputs: Sequence[Tensor]) -> tuple[Dim, ...]:
+def _sample_axes(nodes: Sequence[Tensor]) -> tuple[Dim, ...]:
     """The sizes that may be the number of samples: "batch", or else those that lead the shapes of all inputs."""
+    inputs, batch = [x for x in nodes if x.op is leaves.INPUT and x.ndim], sizes.named("batch")
     if any("batch" in sizes.names(*x.shape) for x in inputs):
-        return (sizes.named("batch"),)
+        checks = [x.attrs["check"] for x in nodes if x.op is REQUIRE and x.attrs["check"].equal]
+        return tuple(dict.fromkeys([batch, *(dim for check in checks if batch in check[:2] for dim in check[:2])]))
     leading = [dim for x in inputs for dim in dict.fromkeys(x.shape[:2])]
     everywhere = [dim for dim in leading if leading.count(dim) == len(inputs)]
     return tuple(dict.fromkeys(everywhere or leading or [1]))

@@ -1,15 +1,12 @@
 """Averaging the shards' results: how much each counts, and when that is the only meaning that a graph has."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import NoReturn
 
-from graphc.compiler import pipeline
 from graphc.errors import GraphcError
 from graphc.graph import walk
 from graphc.graph.tensor import Tensor
-from graphc.ops.operands import as_tensor, conform
-from graphc.optim.accumulation import _LEAST_COUNT
+from graphc.ops.operands import as_tensor
+from graphc.optim.accumulation import LEAST_COUNT
 from graphc.optim.pooling import Term, pool
 from graphc.parallel.batch import Batch
 from graphc.parallel.cut import Cut
@@ -22,13 +19,13 @@ from graphc.primitives.views import literal_value
 
 def default_weight(step: DeclaredStep, batch: Batch) -> Tensor:
     """What the loss is the mean of, such as the labels that are not ignored. Failing that, the number of rows."""
-    counts = (term.count for term in _loss_terms(step, batch.tie) if term.kind == "mean" and _reads_data(term.count))
+    counts = (term.count for term in _loss_terms(step) if term.kind == "mean" and _reads_data(term.count))
     return next(counts, as_tensor(batch.size))
 
 
 def accumulated_counts(step: DeclaredStep) -> list[Tensor]:
     """The counts by which an optimizer weights the calls that it accumulates. Their floor tells them apart."""
-    return [x for x in step.nodes if x.op is MAXIMUM and literal_value(x.inputs[1]) == _LEAST_COUNT]
+    return [x for x in step.nodes if x.op is MAXIMUM and literal_value(x.inputs[1]) == LEAST_COUNT]
 
 
 def is_built_in(batch: Batch, split: bool, weight: Tensor | None) -> bool:
@@ -45,7 +42,7 @@ def require_harmless(cut: Cut, batch: Batch, weight: Tensor | None) -> None:
     fed_back = set(walk.nodes(filter(layout.is_sharded, downstream(cut.nodes, reductions))))
     for x in [*filter(fed_back.__contains__, reductions), *cut.statistics.values()]:
         _refuse(x, "takes a statistic of the batch")
-    terms = _loss_terms(cut.step, batch.tie) if weight is None else []
+    terms = _loss_terms(cut.step) if weight is None else []
     for term in terms:
         if term.kind != "mean" or len(terms) > 1:
             _refuse(term.value, "makes a loss that is not a single mean")
@@ -58,21 +55,11 @@ def _refuse(x: Tensor, what: str) -> NoReturn:
     )
 
 
-def _loss_terms(step: DeclaredStep, known: Mapping[str, int]) -> list[Term]:
+def _loss_terms(step: DeclaredStep) -> list[Term]:
     """The terms that read the data, of all the scalars that the params' gradients are taken of."""
     requests = dict.fromkeys(gradient.inputs[0] for gradient in step.gradients)
     losses = dict.fromkeys(x for each in requests for x in each.inputs[: each.attrs["count"]] if x.size == 1)
-    return [term for loss in losses for term in _terms(loss, known) if _reads_data(term.value)]
-
-
-def _terms(loss: Tensor, known: Mapping[str, int]) -> list[Term]:
-    """Where the batch is tied to a literal the loss reduces over that, so the inputs are shown with it too."""
-    if not known:
-        return pool(loss).terms
-    inputs = [x for x in walk.nodes([loss]) if x.op is INPUT]
-    loss, *tied = pipeline.prepare([loss, *inputs], known, smallest=0)
-    declared = {new: conform(old, new.shape, "the batch's size is fixed") for old, new in zip(inputs, tied)}
-    return [replace(term, count=walk.replace([term.count], declared)[0]) for term in pool(loss).terms]
+    return [term for loss in losses for term in pool(loss).terms if _reads_data(term.value)]
 
 
 def _reads_data(x: Tensor) -> bool:

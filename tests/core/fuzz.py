@@ -139,7 +139,7 @@ def check(program, backend):
     def rough_runs(arguments):
         for evaluation in [evaluate.Evaluation] + [NoisyEvaluation] * MAX_NOISY_RUNS:
             restart()
-            with mock.patch.object(graphc_backends.numpy, "WideEvaluation", evaluation):
+            with mock.patch.object(graphc_backends.numpy, "Evaluation", evaluation):
                 run = plain(*arguments)
             yield run
 
