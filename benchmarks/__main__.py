@@ -9,9 +9,9 @@ import typer
 from benchmarks import report, suite
 from benchmarks.corners import CORNERS
 from benchmarks.workloads import SUITE, WORKLOADS
-from graphc.bench.command import Rounds, Threads
-from graphc.bench.harness import Settings
-from graphc.bench.process import count_cores
+from graphc.cli.bench.command import Rounds, Threads
+from graphc.cli.bench.harness import Settings
+from graphc.cli.bench.process import count_cores
 from graphc.errors import GraphcError
 
 DEFAULT_ENGINES = ",".join(name for name in suite.ENGINES if name != "torch-compile")

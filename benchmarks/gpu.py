@@ -17,12 +17,12 @@ from benchmarks.engines.with_graphc import compile_step
 from benchmarks.layers import Tensor
 from benchmarks.models import CharLM, Model
 from benchmarks.workloads import WORKLOADS
-from graphc.bench import backends, harness, table
-from graphc.bench.harness import Result, Settings
-from graphc.bench.process import Engine, usable_cores
-from graphc.bench.worker import Job
+from graphc.cli.bench import backends, harness, table
+from graphc.cli.bench.harness import Result, Settings
+from graphc.cli.bench.process import Engine, usable_cores
+from graphc.cli.bench.worker import Job
 from graphc.errors import GraphcError
-from graphc_backends.cupy import finding
+from graphc_backends.cupy import discovery
 
 OURS = "graphc"
 MODELS = WORKLOADS | {"lstm-768": CharLM("lstm", layers=1, hidden=768, rows=16, steps=1024)}
@@ -51,7 +51,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 
 def job(model: Model, precision: str) -> Job:
-    finding.device()  # starting CUDA is not compiling
+    discovery.device()  # starting CUDA is not compiling
     weights, batches = model.data()
 
     def build() -> Callable[[int], Tensor]:
@@ -145,7 +145,7 @@ def main(
     if unknown := set(workloads or ()) - set(known):
         raise typer.BadParameter(f"there is no workload {min(unknown)!r}: choose from {', '.join(known)}")
     try:
-        lines = [f"{finding.device().fingerprint}; {table.machine(len(usable_cores()))}."]
+        lines = [f"{discovery.device().fingerprint}; {table.machine(len(usable_cores()))}."]
     except GraphcError as error:
         sys.exit(f"error: {error}")
     ok = True

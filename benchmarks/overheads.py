@@ -19,8 +19,8 @@ import graphc as gx
 from benchmarks.engines.with_graphc import GraphcLayers, adam, compiled
 from benchmarks.workloads import WORKLOADS
 from graphc import cli
-from graphc.bench import harness, table
-from graphc.bench.command import Rounds, Threads
+from graphc.cli.bench import harness, table
+from graphc.cli.bench.command import Rounds, Threads
 
 FEW = 5
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from benchmarks.suite import OURS, Outcome
-from graphc.bench import table
-from graphc.bench.harness import Result
+from graphc.cli.bench import table
+from graphc.cli.bench.harness import Result
 
 # How the names of a peer's engines start, what it is called, and its distribution.
 PEERS = [("torch", "PyTorch", "torch"), ("jax", "JAX", "jax"), ("onnx", "ONNX Runtime", "onnxruntime")]

@@ -14,7 +14,7 @@ import numpy as np
 import graphc as gx
 from benchmarks.engines.with_graphc import compile_step
 from benchmarks.workloads import WORKLOADS
-from graphc.bench import harness, table
+from graphc.cli.bench import harness, table
 from graphc_backends.numba import ceiling
 
 ROUNDS = 7

@@ -7,9 +7,9 @@ from typing import Any
 from benchmarks.corners import Corner
 from benchmarks.models import CharLM, Model, Seq2Seq
 from benchmarks.workloads import WORKLOADS
-from graphc.bench import harness
-from graphc.bench.harness import Ratio, Result, Settings
-from graphc.bench.process import Engine, count_cores
+from graphc.cli.bench import harness
+from graphc.cli.bench.harness import Ratio, Result, Settings
+from graphc.cli.bench.process import Engine, count_cores
 from graphc.errors import GraphcError
 from graphc_backends.numba.ceiling import gflops_per_core
 

@@ -6,9 +6,9 @@ import pytest
 import graphc as gx
 from emulator import Emulator
 from graphc.runtime.backend import BUILT_IN
-from graphc_backends.cupy import finding
+from graphc_backends.cupy import discovery
 
-REAL_DEVICE = finding.device
+REAL_DEVICE = discovery.device
 
 
 def pytest_addoption(parser):
@@ -58,7 +58,7 @@ def emulate(monkeypatch):
 
     def install(*arguments, **options):
         device = Emulator(*arguments, **options)
-        monkeypatch.setattr(finding, "device", lambda: device)
+        monkeypatch.setattr(discovery, "device", lambda: device)
         return device
 
     return install

@@ -9,7 +9,7 @@ from benchmarks.corners import CORNERS
 from benchmarks.engines import with_graphc
 from benchmarks.models import CNN, MLP, CharLM, Inference, Sampling, Seq2Seq, Transformer
 from benchmarks.workloads import WORKLOADS
-from graphc.bench.harness import Result
+from graphc.cli.bench.harness import Result
 from graphc.graph import tree
 
 SMALL = {kind: CharLM(kind, layers=2, hidden=5, rows=3, steps=4, classes=7, embed=6) for kind in CELLS} | {

@@ -7,7 +7,7 @@ import graphc as gx
 from benchmarks.layers import CLIP_NORM, LEARNING_RATE, Cell, Layer, Layers, Step, Tensor
 from benchmarks.models import Batch, Model
 from benchmarks.workloads import WORKLOADS
-from graphc.bench.worker import Job
+from graphc.cli.bench.worker import Job
 from graphc.graph import tree
 from graphc.graph.dtypes import Array
 from graphc.runtime.backend import find

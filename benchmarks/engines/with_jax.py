@@ -11,7 +11,7 @@ from jax import lax
 
 from benchmarks.layers import CLIP_NORM, LEARNING_RATE, Layer, Layers, Step, Tensor
 from benchmarks.models import Model
-from graphc.bench.worker import Job
+from graphc.cli.bench.worker import Job
 from graphc.graph.dtypes import Array
 
 BETA1, BETA2, ADAM_EPSILON, NORM_EPSILON = 0.9, 0.999, 1e-8, 1e-5

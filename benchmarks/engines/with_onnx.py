@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.engines.with_torch import TorchLayers, tensors
 from benchmarks.models import Model
-from graphc.bench.process import count_cores
-from graphc.bench.worker import Job
+from graphc.cli.bench.process import count_cores
+from graphc.cli.bench.worker import Job
 
 
 def job(model: Model, threads: int | None = None) -> Job:

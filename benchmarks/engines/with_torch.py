@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from benchmarks.layers import CLIP_NORM, LEARNING_RATE, Cell, Layer, Layers, Step, Tensor
 from benchmarks.models import Batch, Model
-from graphc.bench.worker import Job
+from graphc.cli.bench.worker import Job
 from graphc.graph.dtypes import Array
 
 # The whole-sequence functions behind torch.nn.RNN, GRU and LSTM.

@@ -9,7 +9,7 @@ import torch
 from benchmarks.engines.with_torch import TorchLayers, tensors
 from benchmarks.layers import CLIP_NORM, LEARNING_RATE, Layer, Tensor
 from benchmarks.models import Model
-from graphc.bench.worker import Job
+from graphc.cli.bench.worker import Job
 from graphc.graph.dtypes import Array
 
 MODULES = {"rnn": torch.nn.RNN, "gru": torch.nn.GRU, "lstm": torch.nn.LSTM}

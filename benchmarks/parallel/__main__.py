@@ -13,10 +13,10 @@ import typer
 from benchmarks.parallel import prediction
 from benchmarks.parallel.launch import mpiexec
 from benchmarks.parallel.variants import ALONE, DDP, EVERY, VARIANTS, model_of
-from graphc.bench import table
-from graphc.bench.command import Rounds
-from graphc.bench.harness import Result, speedup
 from graphc.charlm import metrics, run
+from graphc.cli.bench import table
+from graphc.cli.bench.command import Rounds
+from graphc.cli.bench.harness import Result, speedup
 from graphc.errors import GraphcError
 from graphc.graph import tree
 from graphc.runtime import cores

@@ -6,7 +6,7 @@ import graphc as gx
 from graphc.charlm import cell_types
 from graphc.charlm.settings import Settings
 from graphc.errors import GraphcError
-from graphc_backends import memory
+from graphc.runtime import memory
 
 _FLOAT_BYTES = 4
 

@@ -12,7 +12,8 @@ from graphc.charlm.alphabet import Alphabet
 from graphc.charlm.settings import Settings
 from graphc.errors import GraphcError
 from graphc.graph import tree, walk
-from graphc.runtime.function import named
+from graphc.graph.layers.layer import direct_paths
+from graphc.runtime.roles import named
 
 DIVERGED = "its training has diverged, so use an earlier checkpoint or train again with a lower --lr"
 
@@ -34,7 +35,7 @@ class Model(gx.nn.Layer):
         """What the graph reads and no attribute, list or dict holds, since a user's cell need not be a Layer."""
         tokens = gx.input("tokens", ("time", "batch"), "int32")
         nodes = walk.nodes(tree.leaves(self(self.initial(tokens.shape[1]), tokens)))
-        listed = gx.nn.layer.direct_paths(self)
+        listed = direct_paths(self)
         return named([node for node in nodes if isinstance(node, gx.Variable) and node not in listed])
 
     def initial(self, batch: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from graphc.charlm.model import Model
 from graphc.charlm.settings import DEFAULT_ENGINE, Engine, require_at_least
 from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
-from graphc.storage import write_atomically
+from graphc.runtime.storage import write_atomically
 
 DEFAULT_LENGTH = 5000
 

@@ -9,7 +9,7 @@ import numpy as np
 from graphc.charlm import metrics, run
 from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
-from graphc.storage import write_atomically
+from graphc.runtime.storage import write_atomically
 
 _SMOOTHED_POINTS = 150
 

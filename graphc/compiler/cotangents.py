@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import graphc as gx
+from graphc import ops
 from graphc.graph.dtypes import BOOL
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
@@ -28,7 +28,7 @@ class Cotangent:
     applied: bool = False  # `value` is already zero there
 
     def settled(self) -> Tensor:
-        return self.value if self.mask is None or self.applied else gx.where(self.mask, self.value, 0)
+        return self.value if self.mask is None or self.applied else ops.where(self.mask, self.value, 0)
 
 
 def pull_through(node: Tensor, i: int, cotangent: Cotangent) -> Cotangent | None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-import graphc as gx
+from graphc import ops
 from graphc.compiler.batching import for_all_steps, own_step
 from graphc.compiler.rewrite import Rule, rule
 from graphc.graph import walk
@@ -14,7 +14,7 @@ from graphc.primitives import views
 from graphc.primitives.elementwise import ADD, NEGATIVE, SUBTRACT, WHERE
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import ARGUMENT, AT, FINAL, LOOP, STACK, TOTAL, Loop, data_flow, level
-from graphc.primitives.products import MATMUL
+from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import SUM
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE
 
@@ -115,7 +115,7 @@ def total_of_gated(node: Tensor) -> Tensor | None:
     (wanted,), term = value.inputs[0].inputs, value.inputs[1]
     if wanted.ndim or not (term.op in (MATMUL, SCATTER) or _is_linear(term)):
         return None
-    return TOTAL(header, rebuild(term, *(gx.where(wanted, x, 0) if x.dtype.kind == "f" else x for x in term.inputs)))
+    return TOTAL(header, rebuild(term, *(ops.where(wanted, x, 0) if x.dtype.kind == "f" else x for x in term.inputs)))
 
 
 def _is_linear(x: Tensor) -> bool:

@@ -5,7 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-import graphc as gx
+from graphc import ops
 from graphc.compiler.rewrite import rule
 from graphc.graph import sizes, walk
 from graphc.graph.context import deriving
@@ -16,7 +16,7 @@ from graphc.primitives.leaves import IOTA
 from graphc.primitives.lookups import ONE_HOT, TAKE, last_writer
 from graphc.primitives.loops import data_flow, level, scope_of
 from graphc.primitives.markers import STOP_GRADIENT, VJP
-from graphc.primitives.products import MATMUL
+from graphc.primitives.matmul import MATMUL
 from graphc.primitives.views import CONCAT, RESHAPE, TRANSPOSE
 
 
@@ -137,16 +137,16 @@ def multiply_table_first(node: Tensor) -> Tensor | None:
     if found is None or found[1].free:
         return None
     table, indices = found if isinstance(found[1].size, int) else _no_larger_than_needed(*found)
-    read = gx.where(last_writer(indices, table.shape[0])[:, None] >= 0, table, 0)
+    read = ops.where(last_writer(indices, table.shape[0])[:, None] >= 0, table, 0)
     return views.reshape(TAKE(MATMUL(read, node.inputs[1]), indices), node.shape)
 
 
 def _no_larger_than_needed(table: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     """The same lookup. In a call with fewer indices than rows, the table is just the rows that they name."""
     count, flat = indices.size, indices.flatten()
-    kept, few = sizes.smaller(table.shape[0], count), gx.less(count, gx.asarray(table.shape[0]))
-    rows = gx.where(few, views.narrow(flat, 0, 0, kept), IOTA(size=kept))
-    return TAKE(table, rows), gx.where(few, IOTA(size=count), flat)
+    kept, few = sizes.smaller(table.shape[0], count), ops.less(count, ops.asarray(table.shape[0]))
+    rows = ops.where(few, views.narrow(flat, 0, 0, kept), IOTA(size=kept))
+    return TAKE(table, rows), ops.where(few, IOTA(size=count), flat)
 
 
 @rule(MATMUL)

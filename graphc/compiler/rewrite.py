@@ -23,7 +23,7 @@ class Rule:
 
 
 # A rewrite that has to see the whole graph. It gives the nodes to replace, with their replacements.
-Survey = Callable[[Sequence[Tensor]], Mapping[Tensor, Tensor]]
+GraphPass = Callable[[Sequence[Tensor]], Mapping[Tensor, Tensor]]
 
 
 def rule(*ops: Primitive) -> Callable[[Callable[[Tensor], Tensor | None]], Rule]:
@@ -100,12 +100,12 @@ class _Driver:
 
 
 def rewrite(
-    outputs: Sequence[Tensor], rules: Sequence[Rule], fired: Counter[str], survey: Survey | None = None
+    outputs: Sequence[Tensor], rules: Sequence[Rule], fired: Counter[str], graph_pass: GraphPass | None = None
 ) -> list[Tensor]:
-    """Apply `survey` once, and `rules` from the leaves up until none matches. `fired` counts their uses."""
+    """Apply `graph_pass` once, and `rules` from the leaves up until none matches. `fired` counts their uses."""
     chosen: Mapping[Tensor, Tensor] = {}
-    if survey is not None:
-        chosen = survey(outputs)
+    if graph_pass is not None:
+        chosen = graph_pass(outputs)
         for node in chosen:
-            _note(fired, survey.__name__, node)
+            _note(fired, graph_pass.__name__, node)
     return _Driver(rules, fired, chosen).run(outputs)

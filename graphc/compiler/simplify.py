@@ -18,7 +18,7 @@ from graphc.primitives import leaves, views
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, FINAL, TOTAL, Loop
 from graphc.primitives.markers import CUSTOM, GATE, MARK, STOP_GRADIENT
-from graphc.primitives.products import MATMUL
+from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE, SUM, identity
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE, literal_value
 

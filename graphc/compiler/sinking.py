@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-import graphc as gx
+from graphc import ops
 from graphc.compiler.batching import for_all_steps
 from graphc.compiler.product_rules import applies_weights, reached_by_gradients
 from graphc.graph import sizes, walk
@@ -49,7 +49,7 @@ def _after_loop(header: Tensor, results: Sequence[Tensor], differentiated: set[T
     for result, value in zip(results, instantiate(values, {loop.step: loop.step})):
         if (whole := for_all_steps(value, loop.step, known)) is None:
             return {}
-        sunk[result] = whole if result.op is STACK else gx.sum(whole, 0, whole.dtype)
+        sunk[result] = whole if result.op is STACK else ops.sum(whole, 0, whole.dtype)
     return sunk
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import graphc as gx
+from graphc import ops
 from graphc.compiler.rewrite import Rule, rule
 from graphc.graph.primitive import Primitive, rebuild
 from graphc.graph.tensor import Tensor
@@ -49,7 +49,7 @@ def log_of_sigmoid(node: Tensor) -> Tensor | None:
 
     def stable(p: Tensor) -> Tensor | None:
         x = _argument(p, ew.SIGMOID)
-        return None if x is None else gx.log_sigmoid(x if complement is None else -x)
+        return None if x is None else ops.log_sigmoid(x if complement is None else -x)
 
     return _beneath_selection(node.inputs[0] if complement is None else complement, stable)
 
@@ -62,13 +62,13 @@ def log_of_softmax(node: Tensor) -> Tensor | None:
 @rule(ew.LOG)
 def log_of_one_plus(node: Tensor) -> Tensor | None:
     x = _beside_one(node.inputs[0])
-    return None if x is None else gx.log1p(x)
+    return None if x is None else ops.log1p(x)
 
 
 @rule(ew.LOG1P)
 def log1p_of_exp(node: Tensor) -> Tensor | None:
     x = _argument(node.inputs[0], ew.EXP)
-    return None if x is None or (x.op is ew.WHERE and _is_softplus_core(x)) else gx.softplus(x)
+    return None if x is None or (x.op is ew.WHERE and _is_softplus_core(x)) else ops.softplus(x)
 
 
 def _is_softplus_core(x: Tensor) -> bool:
@@ -81,9 +81,9 @@ def _is_softplus_core(x: Tensor) -> bool:
 def log_of_sum_of_exp(node: Tensor) -> Tensor | None:
     def stable(total: Tensor) -> Tensor | None:
         if total.op is ew.ADD and all(x.op is ew.EXP for x in total.inputs):
-            return gx.logaddexp(*(x.inputs[0] for x in total.inputs))
+            return ops.logaddexp(*(x.inputs[0] for x in total.inputs))
         x = _argument(_argument(total, SUM), ew.EXP)
-        return None if x is None else gx.logsumexp(x, total.attrs["axes"], keepdims=True)
+        return None if x is None else ops.logsumexp(x, total.attrs["axes"], keepdims=True)
 
     return _beneath_selection(node.inputs[0], stable)
 
@@ -92,9 +92,9 @@ def log_of_sum_of_exp(node: Tensor) -> Tensor | None:
 def exp_minus_one(node: Tensor) -> Tensor | None:
     """exp(x) - 1 and 1 - exp(x)."""
     if (x := _argument(_taken_from_one(node), ew.EXP)) is not None:
-        return 0 - gx.expm1(x)  # a negation would give -0.0 at 0
+        return 0 - ops.expm1(x)  # a negation would give -0.0 at 0
     x = _argument(node.inputs[0], ew.EXP)
-    return gx.expm1(x) if x is not None and literal_value(node.inputs[1]) == 1 else None
+    return ops.expm1(x) if x is not None and literal_value(node.inputs[1]) == 1 else None
 
 
 @rule(ew.DIVIDE)
@@ -104,7 +104,7 @@ def spelled_out_sigmoid(node: Tensor) -> Tensor | None:
     x = _argument(_beside_one(bottom), ew.EXP)
     if x is None:
         return None
-    return gx.sigmoid(-x) if literal_value(top) == 1 else gx.sigmoid(x) if _argument(top, ew.EXP) is x else None
+    return ops.sigmoid(-x) if literal_value(top) == 1 else ops.sigmoid(x) if _argument(top, ew.EXP) is x else None
 
 
 @rule(ew.DIVIDE)
@@ -118,7 +118,7 @@ def spelled_out_softmax(node: Tensor) -> Tensor | None:
         total = total.inputs[0]
     if _argument(total, SUM) is not top or total.shape != aligned:
         return None
-    return gx.softmax(top.inputs[0], total.attrs["axes"])
+    return ops.softmax(top.inputs[0], total.attrs["axes"])
 
 
 RULES: tuple[Rule, ...] = (

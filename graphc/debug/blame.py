@@ -20,7 +20,7 @@ from graphc.graph.tensor import Tensor
 from graphc.primitives.elementwise import WHERE
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, FINAL, STACK
-from graphc.primitives.products import MATMUL
+from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
 
 # Blame is the number of an event, and the lowest wins. An infinity that was given is often a mask, so

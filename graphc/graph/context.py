@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from graphc.graph.tensor import Tensor
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_APPLICATIONS = (_PACKAGE + "charlm", _PACKAGE + "bench")  # they use graphc as any user does
+_APPLICATIONS = (_PACKAGE + "charlm", _PACKAGE + "cli")  # they use graphc as any user does
 
 
 class Source(NamedTuple):

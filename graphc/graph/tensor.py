@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-import graphc as gx  # the operators call the public ops, which are built on this class
+from graphc import ops  # the operators call the public ops, which are built on this class
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import sizes
 from graphc.graph.context import Source
@@ -24,7 +24,7 @@ next_serial = itertools.count().__next__
 
 def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result: Tensor = getattr(gx, name)(self, *args, **kwargs)
+        result: Tensor = getattr(ops, name)(self, *args, **kwargs)
         return result
 
     method.__doc__ = f"The same as `gx.{name}`."
@@ -32,7 +32,7 @@ def _method(name: str) -> Callable[..., Tensor]:
 
 
 def _operator(name: str) -> tuple[Callable[[Tensor, Any], Tensor], Callable[[Tensor, Any], Tensor]]:
-    return _method(name), lambda self, other: getattr(gx, name)(other, self)
+    return _method(name), lambda self, other: getattr(ops, name)(other, self)
 
 
 class Tensor:
@@ -44,6 +44,7 @@ class Tensor:
 
     __slots__ = ("attrs", "dtype", "free", "inputs", "op", "serial", "shape", "source")
     __array_ufunc__ = None  # makes NumPy's operators defer to ours
+    evaluator: ClassVar[Callable[[list[Tensor], dict[Any, Any]], list[Array]]]  # the runtime sets it
 
     def __init__(
         self,
@@ -86,26 +87,26 @@ class Tensor:
 
     @property
     def mT(self) -> Tensor:
-        return gx.matrix_transpose(self)
+        return ops.matrix_transpose(self)
 
     @property
     def at(self) -> Updater:
         """`x.at[i].set(v)` and `x.at[i].add(v)` give a changed copy."""
-        return gx.ops.indexing.Updater(self)
+        return ops.indexing.Updater(self)
 
     def eval(self, feed: Mapping[Any, Any] | None = None, /, **by_name: Any) -> Array:
         """The value, for a quick look. Inputs and sizes come in `feed` or by name. No variable changes."""
-        return gx.runtime.look.values_of([self], {**(feed or {}), **by_name})[0]
+        return Tensor.evaluator([self], {**(feed or {}), **by_name})[0]
 
     def reshape(self, *shape: Any) -> Tensor:
-        return gx.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
         order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
-        return gx.permute_dims(self, order or range(self.ndim)[::-1])
+        return ops.permute_dims(self, order or range(self.ndim)[::-1])
 
     def flatten(self) -> Tensor:
-        return gx.reshape(self, (self.size,))
+        return ops.reshape(self, (self.size,))
 
     ravel = flatten
     astype = _method("astype")
@@ -151,7 +152,7 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> Tensor:
-        return gx.ops.indexing.index(self, key)
+        return ops.indexing.index(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise GraphcError("tensors cannot be changed: x.at[i].set(v) gives a changed copy")

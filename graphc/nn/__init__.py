@@ -1,5 +1,6 @@
 """Layers: small classes that own params. Sequences are time-major, and features come last."""
 
+from graphc.graph.layers.layer import Layer
 from graphc.nn import init
 from graphc.nn.activations import elu, gelu, glu, hardtanh, leaky_relu, mish, selu, silu
 from graphc.nn.attend import MultiheadAttention, attention, attention_weights, sinusoidal_positions
@@ -17,10 +18,8 @@ from graphc.nn.convolution import (
     output_lengths,
 )
 from graphc.nn.decoding import beam_search
-from graphc.nn.layer import Layer
 from graphc.nn.normalisation import BatchNorm, LayerNorm, RMSNorm
 from graphc.nn.padding import sequence_mask
 from graphc.nn.recurrent import Bidirectional, Stacked, unroll
 from graphc.nn.sequential import Residual, Sequential
 from graphc.nn.standardize import Standardize
-from graphc.nn.torch_weights import from_torch

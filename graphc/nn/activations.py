@@ -3,19 +3,20 @@
 import math
 from typing import Any
 
-import graphc as gx
+from graphc import ops
+from graphc.errors import GraphcError
 from graphc.graph.tensor import Tensor
 from graphc.ops.operands import floating
 
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
     x = floating(x)
-    return gx.where(x > 0, x, negative_slope * x)
+    return ops.where(x > 0, x, negative_slope * x)
 
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
     x = floating(x)
-    return gx.where(x > 0, x, alpha * gx.expm1(x))
+    return ops.where(x > 0, x, alpha * ops.expm1(x))
 
 
 def selu(x: Any) -> Tensor:
@@ -26,27 +27,27 @@ def selu(x: Any) -> Tensor:
 def gelu(x: Any, approximate: str = "none") -> Tensor:
     """x·Φ(x). `approximate="tanh"` is the cheaper form that GPT-2 uses."""
     if approximate not in ("none", "tanh"):
-        raise gx.GraphcError(f"`approximate` must be 'none' or 'tanh', but got {approximate!r}")
+        raise GraphcError(f"`approximate` must be 'none' or 'tanh', but got {approximate!r}")
     z = floating(x)
     if approximate == "tanh":
-        return 0.5 * z * (1 + gx.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
-    return 0.5 * z * (1 + gx.erf(z * math.sqrt(0.5)))
+        return 0.5 * z * (1 + ops.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
+    return 0.5 * z * (1 + ops.erf(z * math.sqrt(0.5)))
 
 
 def silu(x: Any) -> Tensor:
     """x·σ(x), also called swish."""
-    return gx.sigmoid(x) * floating(x)
+    return ops.sigmoid(x) * floating(x)
 
 
 def mish(x: Any) -> Tensor:
-    return gx.tanh(gx.softplus(x)) * floating(x)
+    return ops.tanh(ops.softplus(x)) * floating(x)
 
 
 def hardtanh(x: Any, low: float = -1.0, high: float = 1.0) -> Tensor:
-    return gx.clip(floating(x), low, high)
+    return ops.clip(floating(x), low, high)
 
 
 def glu(x: Any, axis: int = -1) -> Tensor:
     """The first half of an axis, gated by the second."""
-    value, gate = gx.split(x, 2, axis)
-    return value * gx.sigmoid(gate)
+    value, gate = ops.split(x, 2, axis)
+    return value * ops.sigmoid(gate)

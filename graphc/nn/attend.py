@@ -1,21 +1,22 @@
 """Attention."""
 
 import functools
+import math
 import operator
 from typing import Any
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.errors import DTypeError, GraphcError, ShapeError
+from graphc.graph.layers.layer import Layer
 from graphc.graph.tensor import Tensor
 from graphc.nn import init
 from graphc.nn.basic import Dropout, Linear, call
-from graphc.nn.layer import Layer
 from graphc.nn.padding import valid_steps, zeroed
 from graphc.ops.operands import floating, promote, require
 from graphc.primitives.reductions import MIN
-from graphc.settings import require_count
+from graphc.validation import require_count
 
 
 def attention_weights(query: Any, key: Any, mask: Any = None, causal: bool = False) -> Tensor:
@@ -38,9 +39,9 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, causal: bool =
 
 
 def _weights(query: Tensor, key: Tensor, mask: Any, causal: bool) -> Tensor:
-    scores = (query * gx.rsqrt(gx.asarray(query.shape[-1], query.dtype))) @ gx.matrix_transpose(key)
+    scores = (query * ops.rsqrt(ops.asarray(query.shape[-1], query.dtype))) @ ops.matrix_transpose(key)
     visible = _visible(query, key, mask, causal)
-    return gx.softmax(scores if visible is None else gx.where(visible, scores, -gx.inf))
+    return ops.softmax(scores if visible is None else ops.where(visible, scores, -math.inf))
 
 
 def _visible(query: Tensor, key: Tensor, mask: Any, causal: bool) -> Tensor | None:
@@ -48,12 +49,12 @@ def _visible(query: Tensor, key: Tensor, mask: Any, causal: bool) -> Tensor | No
     visible = None if mask is None else _as_mask(mask)
     if not causal:
         return visible
-    earlier = gx.arange(key.shape[-2]) <= _places(query, key)
+    earlier = ops.arange(key.shape[-2]) <= _places(query, key)
     return earlier if visible is None else visible & earlier
 
 
 def _as_mask(mask: Any) -> Tensor:
-    flags = gx.asarray(mask)
+    flags = ops.asarray(mask)
     if flags.dtype.kind == "f":  # an additive mask of 0 and -inf would be read the wrong way round
         raise DTypeError("an attention mask is boolean, and true where a query may look")
     return flags.astype("bool").reshape(flags.shape or (1,))
@@ -65,7 +66,7 @@ def _places(query: Tensor, key: Tensor) -> Tensor:
         raise ShapeError(f"causal attention needs (..., length, width), but got {query.shape} and {key.shape}")
     queries, keys = query.shape[-2], key.shape[-2]
     problem = f"causal attention needs a key for each query, but got {queries} queries and {keys} keys"
-    return require(gx.arange(queries)[:, None] + (keys - queries), keys, queries, problem, equal=False)
+    return require(ops.arange(queries)[:, None] + (keys - queries), keys, queries, problem, equal=False)
 
 
 def _quarantined(inputs: list[Tensor], mask: Any, causal: bool) -> tuple[list[Tensor], Tensor | None]:
@@ -76,18 +77,18 @@ def _quarantined(inputs: list[Tensor], mask: Any, causal: bool) -> tuple[list[Te
     if mask is None and not causal:
         return inputs, None
     # NaN in a row that is not finite. It is made from the data, so that `find_nan` can follow it to its source.
-    of_queries, *others = (gx.sum(gx.stop_gradient(x) * 0, -1) for x in inputs)
+    of_queries, *others = (ops.sum(ops.stop_gradient(x) * 0, -1) for x in inputs)
     (query, key), of_keys = inputs[:2], functools.reduce(operator.add, others)
     of_queries, of_keys = of_queries[..., None], of_keys[..., None, :] if query.ndim > 1 else of_keys
     if mask is None:  # linear in the length, where the general form is quadratic
-        places = gx.where(gx.isnan(of_keys), gx.arange(key.shape[-2]), key.shape[-2])
+        places = ops.where(ops.isnan(of_keys), ops.arange(key.shape[-2]), key.shape[-2])
         first_bad = MIN(places, axes=(places.ndim - 1,))  # unlike gx.min, it allows no keys
-        nans = of_queries + gx.where(first_bad <= _places(query, key), gx.sum(of_keys, -1, keepdims=True), 0)
+        nans = of_queries + ops.where(first_bad <= _places(query, key), ops.sum(of_keys, -1, keepdims=True), 0)
     else:
-        visible = gx.asarray(_visible(query, key, mask, causal))
-        seen = gx.sum(gx.where(visible, of_keys, 0), -1, keepdims=True)
-        nans = gx.where(gx.any(visible, -1, keepdims=True), of_queries, 0) + seen
-    return [gx.where(gx.isfinite(x), x, 0) for x in inputs], nans
+        visible = ops.asarray(_visible(query, key, mask, causal))
+        seen = ops.sum(ops.where(visible, of_keys, 0), -1, keepdims=True)
+        nans = ops.where(ops.any(visible, -1, keepdims=True), of_queries, 0) + seen
+    return [ops.where(ops.isfinite(x), x, 0) for x in inputs], nans
 
 
 def _marked(y: Tensor, nans: Tensor | None) -> Tensor:
@@ -130,15 +131,15 @@ class MultiheadAttention(Layer):
             present = valid.T[:, None, None, :]
             mask = present if mask is None else present & _as_mask(mask)
             x, memory = zeroed(valid if is_self else None, x), zeroed(valid, memory)
-        inputs, nans = _quarantined([gx.moveaxis(each[:, :, None], 0, 2) for each in (x, memory)], mask, causal)
-        x, memory = (gx.moveaxis(each[:, 0], 1, 0) for each in inputs)
+        inputs, nans = _quarantined([ops.moveaxis(each[:, :, None], 0, 2) for each in (x, memory)], mask, causal)
+        x, memory = (ops.moveaxis(each[:, 0], 1, 0) for each in inputs)
         query, key, value = self._split(self.query(x)), self._split(self.key(memory)), self._split(self.value(memory))
         weights = _weights(query, key, mask, causal)
         if self.dropout is not None:
             weights = call(self.dropout, weights, training=training)
-        mixed = gx.moveaxis(weights @ value, 2, 0)
+        mixed = ops.moveaxis(weights @ value, 2, 0)
         y = self.output(mixed.reshape(*mixed.shape[:2], self.output.weight.shape[0]))
-        return zeroed(valid if is_self else None, _marked(y, None if nans is None else gx.sum(nans, 1).swapaxes(0, 1)))
+        return zeroed(valid if is_self else None, _marked(y, None if nans is None else ops.sum(nans, 1).swapaxes(0, 1)))
 
     def _sequences(self, x: Any) -> Tensor:
         sequences = promote(x, self.query.weight)[0]
@@ -148,12 +149,12 @@ class MultiheadAttention(Layer):
 
     def _split(self, x: Tensor) -> Tensor:
         """(time, batch, width) as (batch, heads, time, width / heads)."""
-        return gx.moveaxis(x.reshape(*x.shape[:2], self.heads, x.shape[2] // self.heads), 0, 2)
+        return ops.moveaxis(x.reshape(*x.shape[:2], self.heads, x.shape[2] // self.heads), 0, 2)
 
 
 def sinusoidal_positions(time: Any, width: int) -> Tensor:
     """The Transformer's position code, of shape (time, 1, width): sines in even features, cosines in odd ones."""
     require_count(width=width)
     features = np.arange(width)
-    angles = gx.arange(time, dtype="float32")[:, None, None] * 10000.0 ** (-(features - features % 2) / width)
-    return gx.where(features % 2, gx.cos(angles), gx.sin(angles))
+    angles = ops.arange(time, dtype="float32")[:, None, None] * 10000.0 ** (-(features - features % 2) / width)
+    return ops.where(features % 2, ops.cos(angles), ops.sin(angles))

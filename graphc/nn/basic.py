@@ -8,12 +8,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import graphc as gx
+from graphc import ops, random
+from graphc.errors import GraphcError
+from graphc.graph import streams
+from graphc.graph.layers.layer import Layer
 from graphc.graph.tensor import Tensor
 from graphc.nn import init
-from graphc.nn.layer import Layer
 from graphc.ops import operands
-from graphc.settings import require_count, require_flag, require_fraction
+from graphc.validation import require_count, require_flag, require_fraction
 
 
 class Linear(Layer):
@@ -21,11 +23,11 @@ class Linear(Layer):
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         require_count(inputs=inputs, outputs=outputs)
-        self.weight = gx.param(init.uniform((inputs, outputs), inputs**-0.5), "weight")
-        self.bias = gx.param(init.uniform(outputs, inputs**-0.5), "bias") if bias else None
+        self.weight = ops.param(init.uniform((inputs, outputs), inputs**-0.5), "weight")
+        self.bias = ops.param(init.uniform(outputs, inputs**-0.5), "bias") if bias else None
 
     def __call__(self, x: Any) -> Tensor:
-        y = gx.matmul(x, self.weight)
+        y = ops.matmul(x, self.weight)
         return y if self.bias is None else y + self.bias
 
 
@@ -34,10 +36,10 @@ class Embedding(Layer):
 
     def __init__(self, count: int, width: int) -> None:
         require_count(count=count, width=width)
-        self.weight = gx.param(init.normal((count, width)), "embedding")
+        self.weight = ops.param(init.normal((count, width)), "embedding")
 
     def __call__(self, indices: Any) -> Tensor:
-        return gx.take(self.weight, indices, axis=0)
+        return ops.take(self.weight, indices, axis=0)
 
 
 def dropout(x: Any, rate: float, *, training: bool, shared_axes: int | Sequence[int] = ()) -> Tensor:
@@ -50,9 +52,9 @@ def dropout(x: Any, rate: float, *, training: bool, shared_axes: int | Sequence[
     x = operands.floating(x)
     shared = operands.as_axes(shared_axes, x.ndim)
     if not training or rate == 0:
-        return gx.asarray(x)
-    keep = gx.random.bernoulli(1 - rate, [1 if axis in shared else size for axis, size in enumerate(x.shape)])
-    return gx.where(keep, x * (1 / (1 - rate) if rate < 1 else 0), 0)
+        return ops.asarray(x)
+    keep = random.bernoulli(1 - rate, [1 if axis in shared else size for axis, size in enumerate(x.shape)])
+    return ops.where(keep, x * (1 / (1 - rate) if rate < 1 else 0), 0)
 
 
 class Dropout(Layer):
@@ -68,20 +70,20 @@ class Dropout(Layer):
 
 def flatten(x: Any) -> Tensor:
     """One row of features for each element of the batch."""
-    x = gx.asarray(x)
-    return gx.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
+    x = ops.asarray(x)
+    return ops.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
 
 
 def call(layer: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Call a layer or a function with those of `options` that it takes. An option that is None is not passed."""
     given = {name: value for name, value in options.items() if value is not None and takes(layer, name)}
-    rewind_draws = gx.random.bookmark()
+    rewind_draws = streams.bookmark()
     try:
         return layer(*arguments, **given)
     except TypeError as error:
         if "training" not in given and re.search(r"missing \d+ required .*'training'", str(error)):
             inner = str(error).partition("(")[0].removesuffix(".__call__")
-            raise gx.GraphcError(f"{inner} differs between training and use: pass training=True or False") from error
+            raise GraphcError(f"{inner} differs between training and use: pass training=True or False") from error
         if (refused := _refused_inside_wrapper(error)) not in given:
             raise
     rewind_draws()
@@ -112,7 +114,7 @@ def takes(layer: Callable[..., Any], name: str) -> bool:
     if inner is None:
         return forwards and bool(getattr(layer, "_takes_option", lambda _: True)(name))
     if takes(inner, name) and not forwards and name in inspect.signature(inner).parameters:
-        raise gx.GraphcError(f"{name_of(inner)} takes `{name}`, but its wrapper does not: give that `**options`")
+        raise GraphcError(f"{name_of(inner)} takes `{name}`, but its wrapper does not: give that `**options`")
     return forwards and takes(inner, name)
 
 

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
+from graphc.errors import GraphcError
+from graphc.graph.layers.layer import Layer
 from graphc.graph.tensor import Tensor
 from graphc.nn import init
 from graphc.nn.activations import silu
 from graphc.nn.basic import call
-from graphc.nn.layer import Layer
 from graphc.nn.normalisation import LayerNorm
-from graphc.settings import require_count
+from graphc.validation import require_count
 
 Activations = dict[str, Tensor]
 
@@ -25,7 +26,7 @@ class Cell(Layer):
 
     def initial(self, batch: Any) -> Any:
         """The carry before the first step."""
-        return gx.zeros((batch, self.hidden))
+        return ops.zeros((batch, self.hidden))
 
     def activations(self, carry: Any, x: Tensor) -> tuple[Any, Activations]:
         """The next carry, and every gate and state by name. "h" is the output. It may also take `training`."""
@@ -44,12 +45,12 @@ class _Dense(Cell):
     def __init__(self, inputs: int, hidden: int, bias: bool = True) -> None:
         super().__init__(inputs, hidden)
         width, bound = self.gates * hidden, hidden**-0.5
-        self.W = gx.param(init.uniform((inputs, width), bound), "W")
-        self.U = gx.param(init.uniform((hidden, width), bound), "U")
-        self.b = gx.param(init.uniform(width, bound), "b") if bias else None
+        self.W = ops.param(init.uniform((inputs, width), bound), "W")
+        self.U = ops.param(init.uniform((hidden, width), bound), "U")
+        self.b = ops.param(init.uniform(width, bound), "b") if bias else None
 
     def initial(self, batch: Any) -> Any:
-        return gx.zeros((batch, self.hidden), self.U.dtype)
+        return ops.zeros((batch, self.hidden), self.U.dtype)
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -61,13 +62,13 @@ class RNNCell(_Dense):
 
     def __init__(self, inputs: int, hidden: int, bias: bool = True, nonlinearity: str = "tanh") -> None:
         if nonlinearity not in ("tanh", "relu"):
-            raise gx.GraphcError(f"`nonlinearity` must be 'tanh' or 'relu', but got {nonlinearity!r}")
+            raise GraphcError(f"`nonlinearity` must be 'tanh' or 'relu', but got {nonlinearity!r}")
         super().__init__(inputs, hidden, bias)
         self.nonlinearity = nonlinearity
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
         sums = _plus(x @ self.W + carry @ self.U, self.b)
-        h = gx.tanh(sums) if self.nonlinearity == "tanh" else gx.relu(sums)
+        h = ops.tanh(sums) if self.nonlinearity == "tanh" else ops.relu(sums)
         return h, {"h": h}
 
 
@@ -78,13 +79,13 @@ class GRUCell(_Dense):
 
     def __init__(self, inputs: int, hidden: int, bias: bool = True) -> None:
         super().__init__(inputs, hidden, bias)
-        self.b_candidate = gx.param(init.uniform(hidden, hidden**-0.5), "b_candidate") if bias else None
+        self.b_candidate = ops.param(init.uniform(hidden, hidden**-0.5), "b_candidate") if bias else None
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
-        xr, xz, xn = gx.split(_plus(x @ self.W, self.b), 3, axis=-1)
-        hr, hz, hn = gx.split(carry @ self.U, 3, axis=-1)
-        r, z = gx.sigmoid(xr + hr), gx.sigmoid(xz + hz)
-        n = gx.tanh(xn + r * _plus(hn, self.b_candidate))
+        xr, xz, xn = ops.split(_plus(x @ self.W, self.b), 3, axis=-1)
+        hr, hz, hn = ops.split(carry @ self.U, 3, axis=-1)
+        r, z = ops.sigmoid(xr + hr), ops.sigmoid(xz + hz)
+        n = ops.tanh(xn + r * _plus(hn, self.b_candidate))
         h = (1 - z) * n + z * carry
         return h, {"h": h, "reset": r, "update": z, "candidate": n}
 
@@ -99,10 +100,10 @@ class LSTMCell(_Dense):
 
     def activations(self, carry: Any, x: Tensor) -> tuple[Any, Activations]:
         h, c = carry
-        i, f, g, o = gx.split(self._gate_inputs(_plus(x @ self.W + h @ self.U, self.b)), 4, axis=-1)
-        i, f, g, o = gx.sigmoid(i), gx.sigmoid(f), gx.tanh(g), gx.sigmoid(o)
+        i, f, g, o = ops.split(self._gate_inputs(_plus(x @ self.W + h @ self.U, self.b)), 4, axis=-1)
+        i, f, g, o = ops.sigmoid(i), ops.sigmoid(f), ops.tanh(g), ops.sigmoid(o)
         c = f * c + i * g
-        h = o * gx.tanh(self._exposed(c))
+        h = o * ops.tanh(self._exposed(c))
         return (h, c), {"h": h, "c": c, "input": i, "forget": f, "candidate": g, "output": o}
 
     def _gate_inputs(self, sums: Tensor) -> Tensor:
@@ -134,13 +135,13 @@ class GatedLinearCell(Cell):
 
     def __init__(self, inputs: int, hidden: int, bias: bool = True) -> None:
         super().__init__(inputs, hidden)
-        self.W = gx.param(init.uniform((inputs, 3 * hidden), inputs**-0.5), "W")
-        self.b = gx.param(np.zeros(3 * hidden), "b") if bias else None
-        self.log_rate = gx.param(np.linspace(np.log(0.01), np.log(2), hidden), "log_rate")  # long to short memories
+        self.W = ops.param(init.uniform((inputs, 3 * hidden), inputs**-0.5), "W")
+        self.b = ops.param(np.zeros(3 * hidden), "b") if bias else None
+        self.log_rate = ops.param(np.linspace(np.log(0.01), np.log(2), hidden), "log_rate")  # long to short memories
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
-        delta, v, g = gx.split(_plus(x @ self.W, self.b), 3, axis=-1)
-        a = gx.exp(-gx.softplus(delta) * gx.exp(self.log_rate))
+        delta, v, g = ops.split(_plus(x @ self.W, self.b), 3, axis=-1)
+        a = ops.exp(-ops.softplus(delta) * ops.exp(self.log_rate))
         c = a * carry + (1 - a) * v
         gate = silu(g)
         return c, {"h": c * gate, "c": c, "forget": a, "output": gate}

@@ -9,15 +9,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import graphc as gx
+from graphc import ops
 from graphc.errors import GraphcError, ShapeError
+from graphc.graph.layers.layer import Layer
 from graphc.graph.tensor import Tensor
 from graphc.nn import init
-from graphc.nn.layer import Layer
 from graphc.nn.padding import Resize, chosen, padded_batch, valid_steps, zeroed
 from graphc.ops import operands
 from graphc.primitives.views import narrow
-from graphc.settings import require_count
+from graphc.validation import require_count
 
 Sizes = int | Sequence[int]  # one for all axes of the window, or one for each
 Padding = int | Sequence[Sizes] | str  # the same, or a (before, after) pair in place of a width; or a style
@@ -71,14 +71,14 @@ def output_lengths(lengths: Any, size: Sizes, stride: Sizes = 1, padding: Paddin
     """Each sequence's length after a convolution or pooling along time. It is 0 if no window fits."""
     ends, extents = operands.as_indices(lengths, "lengths"), _extents(_each("size", size, 1), dilation)
     room = ends + sum(_margins(padding, extents, stride)[0]) - extents[0]
-    return gx.where((ends > 0) & (room >= 0), room // _each("stride", stride, 1)[0] + 1, 0)
+    return ops.where((ends > 0) & (room >= 0), room // _each("stride", stride, 1)[0] + 1, 0)
 
 
 def _along_time(
     slide: Callable[[Tensor], Tensor], x: Any, lengths: Any, filler: float, what: str, *window: Any
 ) -> Tensor:
     """`slide(x)`, such that each padded sequence gives what it would alone, then zeros. `window` is its geometry."""
-    valid = valid_steps(gx.asarray(x), lengths, what)
+    valid = valid_steps(ops.asarray(x), lengths, what)
     if valid is None:
         return slide(x)
     y = slide(chosen(valid, x, filler))
@@ -95,7 +95,7 @@ def _padded(x: Tensor, extents: list[int], stride: Sizes, padding: Padding, fill
         raise ShapeError(f"expected the shape {layout}, but got {x.shape}")
     margins = dict(zip(axes, _margins(padding, extents, stride)))
     problem = f"a window that spans {tuple(extents)} does not fit the shape {x.shape}, read as {layout}"
-    x = gx.pad(x, [margins.get(axis, (0, 0)) for axis in range(x.ndim)], filler)
+    x = ops.pad(x, [margins.get(axis, (0, 0)) for axis in range(x.ndim)], filler)
     for axis, extent in zip(axes, extents):
         x = operands.require(x, x.shape[axis], extent, problem, equal=False)
     return x
@@ -130,8 +130,8 @@ def _convolved(
     window = [int(size) for size in weight.shape[:rank]]
 
     def slide(x: Tensor) -> Tensor:
-        patches = gx.concat(_shifted(x, window, stride, padding, dilation), axis=-1)
-        y = gx.matmul(patches, weight.reshape(-1, weight.shape[-1]))
+        patches = ops.concat(_shifted(x, window, stride, padding, dilation), axis=-1)
+        y = ops.matmul(patches, weight.reshape(-1, weight.shape[-1]))
         return y if bias is None else y + bias
 
     return slide(x) if rank > 1 else _along_time(slide, x, lengths, 0, "conv1d", window, stride, padding, dilation)
@@ -167,8 +167,8 @@ class _Convolution(Layer):
         _margins(padding, _extents(window, dilation), stride)  # a mistake is raised where it is made
         bound = (inputs * math.prod(window)) ** -0.5
         self.stride, self.padding, self.dilation = stride, padding, dilation
-        self.weight = gx.param(init.uniform((*window, inputs, outputs), bound), "kernel")
-        self.bias = gx.param(init.uniform(outputs, bound), "bias") if bias else None
+        self.weight = ops.param(init.uniform((*window, inputs, outputs), bound), "kernel")
+        self.bias = ops.param(init.uniform(outputs, bound), "bias") if bias else None
 
 
 class Conv1d(_Convolution):
@@ -195,7 +195,7 @@ def _windows(x: Tensor, window: list[int], stride: Sizes, padding: Padding, fill
     if any(max(margin) >= extent for margin, extent in zip(_margins(padding, window, stride), window)):
         raise GraphcError(f"with a padding of {padding}, some windows of size {window} would hold nothing else")
     if _each("stride", stride, rank) != window:
-        return gx.stack(_shifted(x, window, stride, padding, filler=filler)), [0]
+        return ops.stack(_shifted(x, window, stride, padding, filler=filler)), [0]
     blocks = _padded(x, window, stride, padding, filler)  # windows that tile the input are a view of it
     axes = [axis + i for i, axis in enumerate(_LAYOUTS[rank][0])]  # each split moves the later axes along
     for axis, extent in zip(axes, window):
@@ -208,7 +208,7 @@ def _windows(x: Tensor, window: list[int], stride: Sizes, padding: Padding, fill
 def _pooled(
     reduce: Callable[..., Tensor], rank: int, x: Any, size: Sizes, stride: Sizes | None, padding: Padding, lengths: Any
 ) -> Tensor:
-    x, window, filler = operands.floating(x), _each("size", size, rank), -math.inf if reduce is gx.max else 0
+    x, window, filler = operands.floating(x), _each("size", size, rank), -math.inf if reduce is ops.max else 0
     steps = window if stride is None else stride
 
     def slide(x: Tensor) -> Tensor:
@@ -220,23 +220,23 @@ def _pooled(
 def _averaged(
     rank: int, x: Any, size: Sizes, stride: Sizes | None, padding: Padding, count_include_pad: bool, lengths: Any
 ) -> Tensor:
-    mean = _pooled(gx.mean, rank, x, size, stride, padding, lengths)
+    mean = _pooled(ops.mean, rank, x, size, stride, padding, lengths)
     if count_include_pad:
         return mean
-    filled = _pooled(gx.mean, rank, gx.ones_like(x, mean.dtype)[..., :1], size, stride, padding, lengths)
-    return mean / gx.where(filled == 0, 1, filled)
+    filled = _pooled(ops.mean, rank, ops.ones_like(x, mean.dtype)[..., :1], size, stride, padding, lengths)
+    return mean / ops.where(filled == 0, 1, filled)
 
 
 def max_pool1d(
     x: Any, size: Sizes, stride: Sizes | None = None, padding: Padding = 0, *, lengths: Any = None
 ) -> Tensor:
     """The largest value in each window along time. Windows do not overlap unless `stride` says so."""
-    return _pooled(gx.max, 1, x, size, stride, padding, lengths)
+    return _pooled(ops.max, 1, x, size, stride, padding, lengths)
 
 
 def max_pool2d(x: Any, size: Sizes, stride: Sizes | None = None, padding: Padding = 0) -> Tensor:
     """`max_pool1d` over height and width."""
-    return _pooled(gx.max, 2, x, size, stride, padding, None)
+    return _pooled(ops.max, 2, x, size, stride, padding, None)
 
 
 def avg_pool1d(

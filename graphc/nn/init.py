@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import graphc as gx
+from graphc.errors import ShapeError
+from graphc.graph import streams
 from graphc.graph.dtypes import Array
 
 Shape = int | Sequence[int]
@@ -13,17 +14,17 @@ Shape = int | Sequence[int]
 
 def uniform(shape: Shape, bound: float = 1.0) -> Array:
     """Between -bound and bound."""
-    return gx.random.generator().uniform(-bound, bound, shape)
+    return streams.generator().uniform(-bound, bound, shape)
 
 
 def normal(shape: Shape, std: float = 1.0) -> Array:
-    return gx.random.generator().normal(0, std, shape)
+    return streams.generator().normal(0, std, shape)
 
 
 def _fans(shape: Shape) -> tuple[int, int]:
     """The inputs that each output sees, and the reverse. Leading axes are a convolution's window."""
     if isinstance(shape, int) or len(shape) < 2 or min(shape) < 1:
-        raise gx.ShapeError(f"this initialiser needs a weight's shape (..., inputs, outputs), but got {shape}")
+        raise ShapeError(f"this initialiser needs a weight's shape (..., inputs, outputs), but got {shape}")
     return math.prod(shape[:-1]), math.prod(shape[:-2]) * shape[-1]
 
 

@@ -1,17 +1,20 @@
 """Layers that shift and scale features to mean 0 and variance 1."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
+from graphc.compiler.effects import with_update
+from graphc.errors import ShapeError
 from graphc.graph.dtypes import FLOAT32
+from graphc.graph.layers.layer import Layer
 from graphc.graph.tensor import Tensor
-from graphc.nn.layer import Layer
 from graphc.nn.padding import counted, running_rows, valid_steps, zeroed
 from graphc.ops import operands
 from graphc.ops.elementwise import checked
-from graphc.settings import require_count, require_flag, require_fraction, require_nonnegative
+from graphc.validation import require_count, require_flag, require_fraction, require_nonnegative
 
 _TOO_FEW = "batch norm needs at least 2 values of each feature in training: use a larger batch, or LayerNorm"
 
@@ -29,7 +32,7 @@ def _shrinking(x: Tensor, axes: Any) -> Tensor:
     What it shrinks stays far above any `eps`, so a normalised result does not depend on it.
     """
     limit = 2.0 ** (30 if x.dtype == FLOAT32 else 250)
-    return gx.stop_gradient(limit / gx.maximum(gx.max(gx.abs(x), axes, keepdims=True), limit))
+    return ops.stop_gradient(limit / ops.maximum(ops.max(ops.abs(x), axes, keepdims=True), limit))
 
 
 class _Scaled(Layer):
@@ -37,8 +40,8 @@ class _Scaled(Layer):
         require_count(width=width)
         require_nonnegative(eps=eps)
         self.eps = eps
-        self.weight = gx.param(np.ones(width), "gain")
-        self.bias = gx.param(np.zeros(width), "bias")
+        self.weight = ops.param(np.ones(width), "gain")
+        self.bias = ops.param(np.zeros(width), "bias")
 
 
 class LayerNorm(_Scaled):
@@ -47,9 +50,9 @@ class LayerNorm(_Scaled):
     def __call__(self, x: Any) -> Tensor:
         rows = features(x, self.weight, self)
         rows = rows * _shrinking(rows, -1)
-        centred = rows - gx.mean(rows, -1, keepdims=True)
-        variance = gx.mean(centred * centred, -1, keepdims=True)
-        return centred * gx.rsqrt(variance + self.eps) * self.weight + self.bias
+        centred = rows - ops.mean(rows, -1, keepdims=True)
+        variance = ops.mean(centred * centred, -1, keepdims=True)
+        return centred * ops.rsqrt(variance + self.eps) * self.weight + self.bias
 
 
 class RMSNorm(Layer):
@@ -59,12 +62,12 @@ class RMSNorm(Layer):
         require_count(width=width)
         require_nonnegative(eps=eps)
         self.eps = eps
-        self.weight = gx.param(np.ones(width), "gain")
+        self.weight = ops.param(np.ones(width), "gain")
 
     def __call__(self, x: Any) -> Tensor:
         rows = features(x, self.weight, self)
         rows = rows * _shrinking(rows, -1)
-        return rows * gx.rsqrt(gx.mean(rows * rows, -1, keepdims=True) + self.eps) * self.weight
+        return rows * ops.rsqrt(ops.mean(rows * rows, -1, keepdims=True) + self.eps) * self.weight
 
 
 class BatchNorm(_Scaled):
@@ -78,8 +81,8 @@ class BatchNorm(_Scaled):
         super().__init__(width, eps)
         require_fraction(momentum=momentum)
         self.momentum = momentum
-        self.running_mean = gx.state(np.zeros(width), "running_mean")
-        self.running_var = gx.state(np.ones(width), "running_var")
+        self.running_mean = ops.state(np.zeros(width), "running_mean")
+        self.running_var = ops.state(np.ones(width), "running_var")
 
     def __call__(self, x: Any, *, training: bool, mask: Any = None, lengths: Any = None) -> Tensor:
         """Rows count only where `mask`, which fits the leading axes, holds, and within `lengths`. Others give zeros."""
@@ -89,7 +92,7 @@ class BatchNorm(_Scaled):
         if lengths is not None or (training and mask is None):
             keep = _both(keep, counted(valid_steps(rows, lengths, "BatchNorm"), rows.shape[:-1], "rows"))
         if not training:
-            scale = gx.rsqrt(self.running_var + self.eps) * self.weight
+            scale = ops.rsqrt(self.running_var + self.eps) * self.weight
             return zeroed(keep, (rows - self.running_mean) * scale + self.bias)
         rows = operands.require(rows, rows.size // self.weight.size, 2, _TOO_FEW, equal=False)
         for running in running_rows.get():
@@ -97,36 +100,36 @@ class BatchNorm(_Scaled):
         return self._trained(rows) if keep is None else self._trained_on_some(rows, keep)
 
     def _trained(self, rows: Tensor) -> Tensor:
-        count = gx.asarray(rows.size // self.weight.size, rows.dtype)
+        count = ops.asarray(rows.size // self.weight.size, rows.dtype)
         return self._updating(*self._normalised(rows, None, count), count)
 
     def _trained_on_some(self, rows: Tensor, keep: Tensor) -> Tensor:
-        count = gx.sum(keep)
+        count = ops.sum(keep)
         if not running_rows.get():  # in a loop, the longest sequence is bound to end alone
-            count = checked(count, count != 1, 0, gx.ShapeError, _TOO_FEW)
+            count = checked(count, count != 1, 0, ShapeError, _TOO_FEW)
         count = count.astype(rows.dtype)
-        y, mean, variance = self._normalised(zeroed(keep, rows), keep, gx.maximum(count, 1))
+        y, mean, variance = self._normalised(zeroed(keep, rows), keep, ops.maximum(count, 1))
         y = zeroed(keep, y)
-        updated: Tensor = gx.cond(count > 1, lambda: self._updating(y, mean, variance, count), lambda: y)
+        updated: Tensor = ops.cond(count > 1, lambda: self._updating(y, mean, variance, count), lambda: y)
         return updated
 
     def _normalised(self, rows: Tensor, keep: Tensor | None, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output, and the batch's mean and variance. The variance is inf if the square of a value is."""
         axes = tuple(range(rows.ndim - 1))
-        top = gx.max(gx.abs(rows), axes)
+        top = ops.max(ops.abs(rows), axes)
         factor = _shrinking(top, ())
-        mean = gx.sum(rows, axes) / count
+        mean = ops.sum(rows, axes) / count
         centred = zeroed(keep, rows - mean) * factor
-        variance = gx.sum(centred * centred, axes) / count
-        y = centred * (gx.rsqrt(variance + self.eps) * self.weight) + self.bias
-        return y, mean, gx.where(gx.isfinite(top * top), variance / factor / factor, gx.inf)
+        variance = ops.sum(centred * centred, axes) / count
+        y = centred * (ops.rsqrt(variance + self.eps) * self.weight) + self.bias
+        return y, mean, ops.where(ops.isfinite(top * top), variance / factor / factor, math.inf)
 
     def _updating(self, y: Tensor, mean: Tensor, variance: Tensor, count: Tensor) -> Tensor:
         """`y`, with the updates of the running statistics. One that is not finite, as loaded, starts afresh."""
         variance = (variance * (count / (count - 1))).astype(self.running_var.dtype)
         for running, seen in ((self.running_mean, mean.astype(variance.dtype)), (self.running_var, variance)):
-            moved = gx.where(gx.isfinite(running), running + self.momentum * (seen - running), seen)
-            y = gx.with_update(y, running, gx.where(gx.isfinite(variance), moved, running))
+            moved = ops.where(ops.isfinite(running), running + self.momentum * (seen - running), seen)
+            y = with_update(y, running, ops.where(ops.isfinite(variance), moved, running))
         return y
 
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-import graphc as gx
-from graphc.errors import GraphcError, ShapeError
+from graphc import ops
+from graphc.errors import GraphcError, OutOfRangeError, ShapeError
 from graphc.graph import tree
 from graphc.graph.sizes import Dim, Shape
 from graphc.graph.tensor import Tensor
@@ -18,11 +18,11 @@ Value = TypeVar("Value")
 
 def sequence_mask(lengths: Any, time: Any) -> Tensor:
     """Booleans of shape (time, batch) that are true before each sequence's end."""
-    ends, steps = operands.as_indices(lengths, "lengths"), gx.arange(time)
+    ends, steps = operands.as_indices(lengths, "lengths"), ops.arange(time)
     if ends.ndim != 1:
         raise ShapeError(f"`lengths` needs the shape (batch,), but got {ends.shape}")
     text = "a sequence's length is {value}, but the batch has {limit} steps"
-    return steps[:, None] < checked(ends, (ends >= 0) & (ends <= steps.size), steps.size, gx.OutOfRangeError, text)
+    return steps[:, None] < checked(ends, (ends >= 0) & (ends <= steps.size), steps.size, OutOfRangeError, text)
 
 
 def valid_steps(x: Tensor, lengths: Any, what: str) -> Tensor | None:
@@ -47,7 +47,7 @@ def counted(mask: Any, shape: Shape, what: str) -> Tensor | None:
     """The mask as booleans. It fits the leading axes, so that a (time, batch) mask covers all features."""
     if mask is None:
         return None
-    keep = gx.astype(mask, "bool")
+    keep = ops.astype(mask, "bool")
     problem = f"a mask of shape {keep.shape} does not fit {what} of shape {shape}"
     if keep.ndim > len(shape):
         raise ShapeError(problem)
@@ -58,17 +58,17 @@ def chosen(flags: Tensor, yes: Any, no: Any) -> Any:
     """`where` on every leaf, with the flags on its leading axes."""
 
     def choose(a: Any, b: Any) -> Tensor:
-        a = gx.asarray(a)
+        a = ops.asarray(a)
         problem = f"with `lengths` or `resets`, a cell's carries and outputs need the batch first, but got {a.shape}"
         a = operands.conform(a, flags.shape + a.shape[flags.ndim :], problem)
-        return gx.where(flags.reshape(flags.shape + (1,) * (a.ndim - flags.ndim)), a, b)
+        return ops.where(flags.reshape(flags.shape + (1,) * (a.ndim - flags.ndim)), a, b)
 
     return tree.map_leaves(choose, yes, no)
 
 
 def zeroed(keep: Tensor | None, values: Value) -> Value:
     """`values`, with zeros where `keep` is false. Neither NaN there nor a gradient from there gets through."""
-    result: Value = values if keep is None else chosen(keep, values, tree.map_leaves(gx.zeros_like, values))
+    result: Value = values if keep is None else chosen(keep, values, tree.map_leaves(ops.zeros_like, values))
     return result
 
 

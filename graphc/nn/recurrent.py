@@ -3,15 +3,15 @@
 import functools
 from typing import Any, NoReturn
 
-import graphc as gx
-from graphc.control.closures import sealed
+from graphc import ops
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import tree
+from graphc.graph.layers.layer import Layer
 from graphc.graph.tensor import Tensor, next_serial
 from graphc.nn.basic import Dropout, call
 from graphc.nn.cells import STOCK_CELLS
-from graphc.nn.layer import Layer
 from graphc.nn.padding import chosen, per_step, running_rows, setting, valid_steps, zeroed
+from graphc.ops.control.closures import predicated
 from graphc.ops.operands import promote
 from graphc.primitives.reductions import MAX
 
@@ -33,12 +33,12 @@ def unroll(
     resets: (time, batch). Where `resets[t]` holds, the carry becomes `cell.initial(batch)` before step t.
     training: passed to cells that take it.
     """
-    xs = tree.map_leaves(gx.asarray, xs)
+    xs = tree.map_leaves(ops.asarray, xs)
     if not (sequences := tree.leaves(xs)) or any(x.ndim < 2 for x in sequences):
         raise ShapeError(f"unroll needs sequences (time, batch, ...), but got {[x.shape for x in sequences]}")
     time, batch = sequences[0].shape[:2]
     valid = valid_steps(sequences[0], lengths, "unroll")
-    resets = None if resets is None else per_step(gx.astype(resets, "bool"), (time, batch), "resets")
+    resets = None if resets is None else per_step(ops.astype(resets, "bool"), (time, batch), "resets")
     if valid is not None and resets is not None:
         resets = resets & valid
     return _run(cell, _initial(cell, batch) if carry is None else carry, xs, valid, resets, reverse, training)
@@ -70,18 +70,18 @@ def _run(
                 after, y = call(cell, read, x, training=training)
             return chosen(is_valid, after, before), zeroed(is_valid, y)
 
-        return gx.scan(step, carry, (xs, valid, resets), reverse=reverse)
+        return ops.scan(step, carry, (xs, valid, resets), reverse=reverse)
 
     if valid is None:
         return run(carry, xs)
-    has_steps = gx.any(valid, 0)
+    has_steps = ops.any(valid, 0)
     if type(cell) in STOCK_CELLS:  # they are finite on zeros, which costs nothing inside the loop
         carry = tree.map_leaves(lambda x: x if isinstance(x, Tensor) else promote(x, xs, cell.W)[0], carry)
         last, ys = run(zeroed(has_steps, carry), zeroed(valid, xs))
     else:
         first_carry, first_x = _first_steps(carry, fresh, xs, valid, resets, reverse)
-        xs, any_steps, start = chosen(valid, xs, first_x), gx.any(has_steps), next_serial()
-        last, ys = sealed(run(carry, xs, first_carry), start, any_steps)  # an empty batch has no step to repeat
+        xs, any_steps, start = chosen(valid, xs, first_x), ops.any(has_steps), next_serial()
+        last, ys = predicated(run(carry, xs, first_carry), start, any_steps)  # an empty batch has no step to repeat
     return chosen(has_steps, last, carry), ys
 
 
@@ -90,18 +90,18 @@ def _first_steps(carry: Any, fresh: Any, xs: Any, valid: Tensor, resets: Tensor 
 
     Padded steps repeat it. It is known to be harmless, whereas a cell may make NaN or a bad index of anything else.
     """
-    is_first = valid & ~gx.pad(valid, [(1, 1), (0, 0)], False)[slice(2, None) if reverse else slice(-2)]
+    is_first = valid & ~ops.pad(valid, [(1, 1), (0, 0)], False)[slice(2, None) if reverse else slice(-2)]
     if resets is not None:
-        carry = chosen(gx.any(is_first & resets, 0), fresh, carry)
-    has_steps, rows = gx.any(valid, 0), gx.arange(valid.shape[1])
-    is_donor = rows == MAX(gx.where(has_steps, rows, 0), axes=(0,))  # unlike gx.max, it allows an empty batch
+        carry = chosen(ops.any(is_first & resets, 0), fresh, carry)
+    has_steps, rows = ops.any(valid, 0), ops.arange(valid.shape[1])
+    is_donor = rows == MAX(ops.where(has_steps, rows, 0), axes=(0,))  # unlike gx.max, it allows an empty batch
     own = carry, _selected(is_first, xs)
-    return tree.map_leaves(gx.stop_gradient, chosen(has_steps, own, _selected(is_donor, own)))
+    return tree.map_leaves(ops.stop_gradient, chosen(has_steps, own, _selected(is_donor, own)))
 
 
 def _selected(one_hot: Tensor, values: Any) -> Any:
     """The element along axis 0 at which `one_hot` is true. Unlike a lookup, this allows there to be none."""
-    return tree.map_leaves(lambda x: gx.sum(x, 0).astype(x.dtype), zeroed(one_hot, values))
+    return tree.map_leaves(lambda x: ops.sum(x, 0).astype(x.dtype), zeroed(one_hot, values))
 
 
 class Stacked(Layer):
@@ -160,10 +160,10 @@ class Bidirectional(Layer):
         if reverse:
             raise GraphcError("Bidirectional already reads both ways, so it takes no `reverse`")
         first, second = _carries(carry, 2)
-        ends = None if resets is None else gx.pad(resets, [(0, 1), (0, 0)], False)[1:]
+        ends = None if resets is None else ops.pad(resets, [(0, 1), (0, 0)], False)[1:]
         first, ahead = _run(self.forward, first, xs, valid, resets, False, training)
         second, behind = _run(self.backward, second, xs, valid, ends, True, training)
-        return (first, second), tree.map_leaves(lambda a, b: gx.concat([a, b], axis=-1), ahead, behind)
+        return (first, second), tree.map_leaves(lambda a, b: ops.concat([a, b], axis=-1), ahead, behind)
 
 
 def _carries(carry: Any, count: int) -> list[Any]:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import graphc as gx
+from graphc import ops
 from graphc.errors import GraphcError
 from graphc.graph import tree
+from graphc.graph.layers.layer import Layer
 from graphc.graph.sizes import Shape
 from graphc.graph.tensor import Tensor
 from graphc.nn import padding
 from graphc.nn.basic import call, name_of, takes
-from graphc.nn.layer import Layer
 from graphc.ops import operands
 
 
@@ -54,8 +54,8 @@ class Residual(Sequential):
     def __call__(self, x: Any, *, training: bool | None = None, lengths: Any = None, **options: Any) -> Tensor:
         self._require_taken(options)
         branches = [] if self.shortcut is None else [self.shortcut], self.layers
-        terms = [gx.asarray(_applied(layers, x, lengths, {"training": training, **options})) for layers in branches]
-        return gx.add(*operands.same_shape(terms, "a residual block (see `shortcut=`)"))
+        terms = [ops.asarray(_applied(layers, x, lengths, {"training": training, **options})) for layers in branches]
+        return ops.add(*operands.same_shape(terms, "a residual block (see `shortcut=`)"))
 
     def _parts(self) -> list[Callable[..., Any]]:
         return self.layers if self.shortcut is None else [self.shortcut, *self.layers]
@@ -64,7 +64,7 @@ class Residual(Sequential):
 def _applied(layers: Sequence[Callable[..., Any]], x: Any, lengths: Any, options: dict[str, Any]) -> Any:
     shape: Shape = ()
     if lengths is not None:
-        x = tree.map_leaves(gx.asarray, x) if isinstance(x, tuple | dict) else gx.asarray(x)
+        x = tree.map_leaves(ops.asarray, x) if isinstance(x, tuple | dict) else ops.asarray(x)
         lengths, shape = operands.as_indices(lengths, "lengths"), tree.leaves(x)[0].shape[:2]
         x = _without_padding(x, lengths, shape)
     for layer in layers:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
+from graphc.errors import GraphcError, ShapeError
 from graphc.graph import dtypes
 from graphc.graph.dtypes import FLOAT32, FLOAT64, Array
+from graphc.graph.layers.layer import Layer
 from graphc.graph.tensor import Tensor
-from graphc.nn.layer import Layer
 from graphc.nn.normalisation import features
 
 _CHUNK = 1 << 18  # elements read at a time, so that memory-mapped data is never copied whole
@@ -24,7 +25,7 @@ class Standardize(Layer):
 
     def __init__(self, data: Any, mask: Any = None) -> None:
         mean, std = _statistics(*_counted(data, mask))
-        self.mean, self.std = gx.state(mean, "mean", FLOAT64), gx.state(std, "std", FLOAT64)
+        self.mean, self.std = ops.state(mean, "mean", FLOAT64), ops.state(std, "std", FLOAT64)
 
     def __call__(self, x: Any) -> Tensor:
         """The result is float64 for a float64 tensor, and otherwise float32, rounded only at the end."""
@@ -38,7 +39,7 @@ class Standardize(Layer):
 
     def _operands(self, x: Any) -> tuple[Tensor, Tensor, Tensor]:
         dtype = FLOAT32 if getattr(x, "dtype", None) == FLOAT32 else FLOAT64
-        return features(gx.asarray(x, dtype), self.mean, self), self.mean.astype(dtype), self.std.astype(dtype)
+        return features(ops.asarray(x, dtype), self.mean, self), self.mean.astype(dtype), self.std.astype(dtype)
 
 
 def _counted(data: Any, mask: Any) -> tuple[Array, list[Array]]:
@@ -46,11 +47,11 @@ def _counted(data: Any, mask: Any) -> tuple[Array, list[Array]]:
     hidden = [np.ma.getmaskarray(data)] if np.ma.is_masked(data) else []
     array = dtypes.as_numbers(np.ma.getdata(data) if hidden else data, "the data to standardize")
     if array.ndim < 2 or array.size == 0:
-        raise gx.ShapeError(f"Standardize needs data of shape (samples, ..., features), but got {array.shape}")
+        raise ShapeError(f"Standardize needs data of shape (samples, ..., features), but got {array.shape}")
     if mask is not None:
         keep = dtypes.as_numbers(mask, "the mask").astype(bool)
         if keep.shape != array.shape[: keep.ndim]:
-            raise gx.ShapeError(f"a mask of shape {keep.shape} does not fit data of shape {array.shape}")
+            raise ShapeError(f"a mask of shape {keep.shape} does not fit data of shape {array.shape}")
         hidden.append(np.broadcast_to(~keep.reshape(keep.shape + (1,) * (array.ndim - keep.ndim)), array.shape))
     return array, hidden
 
@@ -91,4 +92,4 @@ def _statistics(array: Array, hidden: list[Array]) -> tuple[Array, Array]:
 
 def _refuse(bad: Array, problem: str) -> None:
     if bad.any():
-        raise gx.GraphcError(f"feature {bad.argmax()} of the data to standardize {problem}")
+        raise GraphcError(f"feature {bad.argmax()} of the data to standardize {problem}")

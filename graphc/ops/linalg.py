@@ -8,11 +8,11 @@ from graphc.errors import ShapeError
 from graphc.graph import sizes
 from graphc.graph.dtypes import INT32
 from graphc.graph.tensor import Tensor
-from graphc.ops import operands, statistics
+from graphc.ops import operands, reductions
 from graphc.ops.creation import arange
 from graphc.ops.operands import as_axes, conform, promote
 from graphc.primitives import views
-from graphc.primitives.products import MATMUL, by_matrix
+from graphc.primitives.matmul import MATMUL, by_matrix
 
 
 def matmul(x1: Any, x2: Any) -> Tensor:
@@ -36,13 +36,13 @@ def _product(a: Tensor, b: Tensor, problem: str) -> Tensor:
     a, b = (operands.stretch(x, batch + x.shape[-2:], problem) for x in (a, b))
     if a.dtype.kind == "f":
         return MATMUL(a, b)
-    return statistics.sum(a[..., None] * b[..., None, :, :], -2, a.dtype)
+    return reductions.sum(a[..., None] * b[..., None, :, :], -2, a.dtype)
 
 
 def vecdot(x1: Any, x2: Any, axis: int = -1) -> Tensor:
     a, b = (views.move_axis(x, operands.as_axis(axis, x.ndim), x.ndim - 1) for x in promote(x1, x2))
     problem = f"vecdot needs vectors of one length, but got {a.shape} and {b.shape}"
-    return statistics.sum(a * conform(b, (*b.shape[:-1], a.shape[-1]), problem), -1)
+    return reductions.sum(a * conform(b, (*b.shape[:-1], a.shape[-1]), problem), -1)
 
 
 def outer(x1: Any, x2: Any) -> Tensor:
@@ -115,7 +115,7 @@ def _diagonal(term: Labelled, problem: str) -> Labelled:
 def _summed(term: Labelled, keep: set[str]) -> Labelled:
     x, labels = term
     axes = [axis for axis, label in enumerate(labels) if label not in keep]
-    return statistics.sum(x, axes, x.dtype), [label for label in labels if label in keep]
+    return reductions.sum(x, axes, x.dtype), [label for label in labels if label in keep]
 
 
 def _arranged(term: Labelled, order: list[str]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.errors import DTypeError
 from graphc.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from graphc.graph.sizes import Size
@@ -67,7 +67,7 @@ def _integer(wrapped: Tensor, estimate: Tensor) -> WeakScalar:
     """An integer, from its low 64 bits and its float64 estimate. Beyond int64 it can only be used as a float."""
     fits = abs(estimate - cast(wrapped, FLOAT64)) < 2.0**62
     exact = _checked(wrapped, fits, "an integer computed from named sizes overflows int64: make an operand a float")
-    return WeakScalar(exact, gx.where(fits, cast(wrapped, FLOAT64), estimate))
+    return WeakScalar(exact, ops.where(fits, cast(wrapped, FLOAT64), estimate))
 
 
 def _as_integer(value: Size | WeakScalar, wraps: bool) -> Tensor:

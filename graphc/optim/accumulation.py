@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.graph import walk
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
@@ -28,13 +28,13 @@ def by_term(gradients: Gradients) -> tuple[Pooled, list[Gradients]]:
     """
     losses = {_loss_of(x) for x in walk.postorder(gradients.values(), _above_gradients) if x.op is GRADIENT}
     loss = losses.pop() if len(losses) == 1 else None
-    pooled = pool(gx.zeros(()) if loss is None else loss)
+    pooled = pool(ops.zeros(()) if loss is None else loss)
     if pooled.is_one_term:
         return pooled, [gradients]
     if all(g.op is GRADIENT and g.inputs[0].inputs[2 + g.attrs["position"]] is x for x, g in gradients.items()):
         return pooled, [_gradients(term.value, gradients) for term in pooled.terms]
     alike = all(term.kind == pooled.terms[0].kind for term in pooled.terms)
-    return pool(pooled.terms[0].value if alike else gx.zeros(())), [gradients]
+    return pool(pooled.terms[0].value if alike else ops.zeros(())), [gradients]
 
 
 def _above_gradients(node: Tensor) -> Iterable[Tensor]:
@@ -51,7 +51,7 @@ def _loss_of(gradient: Tensor) -> Tensor | None:
 def _gradients(value: Tensor, params: Iterable[Variable]) -> Gradients:
     reached = set(reaching(value))
     chosen = [param for param in params if param in reached]
-    return dict(zip(chosen, gx.grad(value, chosen))) if chosen else {}
+    return dict(zip(chosen, ops.grad(value, chosen))) if chosen else {}
 
 
 @dataclass(eq=False)
@@ -86,9 +86,9 @@ class Accumulator:
         """The state after one more call. The first of a round takes nothing over from before."""
         updates = Updates({self.calls: self.calls + 1})
         for term, mean, each in zip(self._pooled.terms, self._means, gradients):
-            count = gx.maximum(term.count, LEAST_COUNT) if term.kind == "mean" else gx.ones((), "float64")
-            earlier = gx.where(mean.count == 0, self.calls * count, mean.count)  # an old file has no count
-            updates[mean.count] = gx.where(self.calls == 0, 0, earlier) + count
+            count = ops.maximum(term.count, LEAST_COUNT) if term.kind == "mean" else ops.ones((), "float64")
+            earlier = ops.where(mean.count == 0, self.calls * count, mean.count)  # an old file has no count
+            updates[mean.count] = ops.where(self.calls == 0, 0, earlier) + count
             share = count / updates[mean.count]
             if term.kind in ("max", "min"):
                 share = self._share_of_extreme(term, mean)
@@ -105,17 +105,17 @@ class Accumulator:
     def gradient(self, state: Gradients) -> Tensor:
         """The gradient of all the calls together, given the `state` of those variables that have changed."""
         calls, terms = state.get(self.calls, self.calls), self._pooled.terms
-        factors = [calls if term.kind == "sum" else gx.ones((), "float64") for term in terms]
+        factors = [calls if term.kind == "sum" else ops.ones((), "float64") for term in terms]
         if not self._pooled.is_one_term:
             means = [state.get(x.value, x.value) for x in self._means if x.value is not None]
             values = [factor * mean for factor, mean in zip(factors, means)]
-            factors = [a * b for a, b in zip(factors, gx.grad(self._pooled.combined(values), values))]
+            factors = [a * b for a, b in zip(factors, ops.grad(self._pooled.combined(values), values))]
         parts = [
             factor.astype(self.param.dtype) * state.get(mean.gradient, mean.gradient)
             for factor, mean in zip(factors, self._means)
             if mean.gradient is not None
         ]
-        return sum(parts[1:], parts[0]) if parts else gx.asarray(np.zeros_like(self.param.host), self.param.dtype)
+        return sum(parts[1:], parts[0]) if parts else ops.asarray(np.zeros_like(self.param.host), self.param.dtype)
 
 
 def _blended(old: Variable, new: Tensor, share: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
+from graphc.compiler.effects import guard
 from graphc.errors import GraphcError
 from graphc.graph import dtypes
 from graphc.graph.tensor import Tensor
@@ -26,9 +27,8 @@ from graphc.optim.params import reaching, trainable, variables_in
 from graphc.optim.rate import SCHEDULED, RateVariable, is_schedule
 from graphc.optim.schedules import rate_at
 from graphc.optim.updates import Updates
-from graphc.runtime.effects import guard
 from graphc.runtime.roles import named
-from graphc.settings import require_count, require_decay, require_nonnegative, require_positive
+from graphc.validation import require_count, require_decay, require_nonnegative, require_positive
 
 
 class LearningRate:
@@ -126,7 +126,7 @@ class Optimizer:
         require_count(accumulate=self.accumulate)
         require_decay(average=self.average or 0)
         self.check()
-        self.skipped = gx.state(0, "optimizer.skipped", "int64")
+        self.skipped = ops.state(0, "optimizer.skipped", "int64")
         self.skipped.serves = self.steps.serves
         self._slots: dict[tuple[Variable, str], Variable] = {}
         self._accumulators: dict[Variable, Accumulator] = {}
@@ -169,14 +169,14 @@ class Optimizer:
 
     def minimize(self, loss: Any, params: Any = None) -> Updates:
         """The updates of one step downhill, for `params` (params or layers), or else all that reach the loss."""
-        reached = reaching(gx.asarray(loss))
+        reached = reaching(ops.asarray(loss))
         chosen = reached if params is None else trainable(params)
         if not {*chosen} & {*reached}:
             raise GraphcError(
                 "the loss does not depend on any of the params to be trained: they are frozen, unused, or only "
                 "reached through something without a gradient, such as a comparison, argmax or stop_gradient"
             )
-        return self.apply(dict(zip(chosen, gx.grad(loss, chosen))))
+        return self.apply(dict(zip(chosen, ops.grad(loss, chosen))))
 
     def apply(self, grads: Mapping[Variable, Any]) -> Updates:
         """The updates of one step, from a gradient for each param."""
@@ -192,7 +192,7 @@ class Optimizer:
         if not self._accumulators:
             return Updates()
         due = {param: each.calls > 0 for param, each in self._accumulators.items()}
-        gradients = {param: gx.where(due[param], each.gradient({}), 0) for param, each in self._accumulators.items()}
+        gradients = {param: ops.where(due[param], each.gradient({}), 0) for param, each in self._accumulators.items()}
         return self._descended(gradients, due)[0] | {each.calls: 0 for each in self._accumulators.values()}
 
     @contextmanager
@@ -216,7 +216,7 @@ class Optimizer:
         for param, each in accumulators.items():
             state |= each.added(parts)
             pooled_gradients[param], due[param] = each.gradient(state), state[each.calls] >= self.accumulate
-            state[each.calls] = gx.where(due[param], 0, state[each.calls])
+            state[each.calls] = ops.where(due[param], 0, state[each.calls])
         updates, norm = self._descended(pooled_gradients, due)
         return updates | state, norm
 
@@ -235,8 +235,8 @@ class Optimizer:
             context = Context(self, param, rates[rule], Updates())
             context.updates[param] = new = rule._moved(g if scale is None else g * context.scalar(scale), context)
             if self.average is not None:  # the first update's decay is 0, which starts the average there
-                context.average("average", context.scalar(gx.minimum(context.t - 1, self.average)), new)
-            updates |= {x: gx.where(due[param], value, x) if due else value for x, value in context.updates.items()}
+                context.average("average", context.scalar(ops.minimum(context.t - 1, self.average)), new)
+            updates |= {x: ops.where(due[param], value, x) if due else value for x, value in context.updates.items()}
         return updates, norm
 
     def _norm_limit(self, param: Variable) -> float:
@@ -247,7 +247,7 @@ class Optimizer:
     def _moved(self, g: Tensor, context: Context) -> Tensor:
         start: Tensor = context.param
         if self.clip_value is not None:
-            g = gx.clip(g, -self.clip_value, self.clip_value)
+            g = ops.clip(g, -self.clip_value, self.clip_value)
         if self.weight_decay and self.decoupled:
             start = start * context.scalar(1 - context.rate * self.weight_decay)
         elif self.weight_decay:
@@ -257,7 +257,7 @@ class Optimizer:
     def _slot(self, param: Variable, name: str, initial: float = 0.0, scalar: bool = False) -> Variable:
         if (param, name) not in self._slots:
             like = np.zeros(()) if scalar else param.host
-            slot = gx.state(np.full_like(like, initial), f"optimizer.{param.name or 'param'}.{name}", like.dtype)
+            slot = ops.state(np.full_like(like, initial), f"optimizer.{param.name or 'param'}.{name}", like.dtype)
             slot.serves, self._slots[param, name] = [param], slot
         return self._slots[param, name]
 
@@ -287,6 +287,6 @@ def _checked(grads: Any) -> dict[Variable, Tensor]:
     for param in variables_in(list(grads)):
         if not param.trainable:
             raise GraphcError(f"{param!r} is a state or a frozen param, so it cannot be trained")
-        g = gx.asarray(grads[param], param.dtype)
+        g = ops.asarray(grads[param], param.dtype)
         gradients[param] = operands.conform(g, param.shape, f"{param!r} cannot take a gradient of shape {g.shape}")
     return gradients

@@ -23,7 +23,7 @@ from graphc.primitives import leaves, views
 from graphc.primitives.elementwise import ADD, CAST, DIVIDE, MAXIMUM, MULTIPLY, NEGATIVE, SUBTRACT, WHERE, cast
 from graphc.primitives.loops import FINAL, STACK, Loop
 from graphc.primitives.markers import ATTACH, GATE, REQUIRE, STOP_GRADIENT
-from graphc.primitives.products import MATMUL
+from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import MAX, MIN, SUM
 
 _SAME_VALUES = (views.RESHAPE, views.RESIZE, views.TRANSPOSE, CAST, REQUIRE, ATTACH, GATE, STOP_GRADIENT)

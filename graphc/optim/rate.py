@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.graph import walk
 from graphc.graph.dtypes import Array
 from graphc.graph.tensor import Tensor
@@ -41,7 +41,7 @@ class RateVariable(Variable):
 
     def after(self, step: Tensor) -> Tensor:
         """The rate after `step` updates, as a tensor."""
-        return gx.where(self < 0, rate_at(self.declared, step), self) if is_schedule(self.declared) else self
+        return ops.where(self < 0, rate_at(self.declared, step), self) if is_schedule(self.declared) else self
 
     def note(self) -> dict[str, Any]:
         self._declaration = self._declaration or _described(self.declared)
@@ -79,7 +79,7 @@ def _described(lr: Rate) -> str:
     """A schedule is known by its values, which do not depend on how it is written."""
     if not is_schedule(lr):
         return repr(float(lr))  # type: ignore[arg-type]
-    rates = gx.vmap(lambda step: rate_at(lr, step))(gx.constant(_PROBED_STEPS, dtype="float64"))
+    rates = ops.vmap(lambda step: rate_at(lr, step))(ops.constant(_PROBED_STEPS, dtype="float64"))
     if any(node.op is INPUT or isinstance(node, Variable) for node in walk.nodes([rates])):
         return "tensor"
     return f"schedule {zlib.crc32(' '.join(f'{rate:.8g}' for rate in rates.eval()).encode()):08x}"

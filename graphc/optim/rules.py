@@ -6,15 +6,15 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.errors import GraphcError
 from graphc.graph.tensor import Tensor
 from graphc.optim.optimizer import Context, LearningRate, Optimizer
-from graphc.settings import require_decay, require_fraction, require_nonnegative
+from graphc.validation import require_decay, require_fraction, require_nonnegative
 
 
 def _root(z: Tensor, eps: float, inside: bool) -> Tensor:
-    return gx.sqrt(z + eps) if inside else gx.sqrt(z) + eps
+    return ops.sqrt(z + eps) if inside else ops.sqrt(z) + eps
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class AdaGrad(Optimizer):
 
     def descent(self, g: Tensor, context: Context) -> Tensor:
         largest = np.finfo(g.dtype).max  # where the sum stops, since inf would stop the param for good
-        z = context.remember("z", lambda z: gx.minimum(z + g * g, largest), self.initial_accumulator_value)
+        z = context.remember("z", lambda z: ops.minimum(z + g * g, largest), self.initial_accumulator_value)
         return context.scalar(context.rate) * g / _root(z, self.eps, self.eps_inside_sqrt)
 
 
@@ -85,7 +85,7 @@ class Adadelta(Optimizer):
 
     def descent(self, g: Tensor, context: Context) -> Tensor:
         z = context.average("z", self.rho, g * g)
-        delta = gx.sqrt(context.recall("u") + self.eps) / gx.sqrt(z + self.eps) * g
+        delta = ops.sqrt(context.recall("u") + self.eps) / ops.sqrt(z + self.eps) * g
         context.average("u", self.rho, delta * delta)
         return context.scalar(context.rate) * delta
 
@@ -109,7 +109,7 @@ class RMSProp(Optimizer):
     def descent(self, g: Tensor, context: Context) -> Tensor:
         z = context.average("z", self.alpha, g * g)
         if self.centered:  # rounding can take the variance of a steady gradient below 0
-            z = gx.maximum(z - gx.square(context.average("m", self.alpha, g)), 0)
+            z = ops.maximum(z - ops.square(context.average("m", self.alpha, g)), 0)
         scaled = g / _root(z, self.eps, self.eps_inside_sqrt)
         direction = context.remember("v", lambda v: self.momentum * v + scaled) if self.momentum else scaled
         return context.scalar(context.rate) * direction
@@ -142,7 +142,7 @@ class Adam(_TwoMoments):
     def descent(self, g: Tensor, context: Context) -> Tensor:
         (first, second), rate = self.betas, context.rate
         m, recent = context.average("m", first, g), context.average("z", second, g * g)
-        z = context.remember("largest", lambda z: gx.maximum(z, recent)) if self.amsgrad else recent
+        z = context.remember("largest", lambda z: ops.maximum(z, recent)) if self.amsgrad else recent
         if self.bias_correction:
             rate, z = rate / (1 - first**context.t), z * context.scalar(1 / (1 - second**context.t))
         return context.scalar(rate) * m / _root(z, self.eps, self.eps_inside_sqrt)
@@ -174,7 +174,7 @@ class AdaMax(_TwoMoments):
 
     def descent(self, g: Tensor, context: Context) -> Tensor:
         first, second = self.betas
-        u = context.remember("u", lambda u: gx.maximum(second * u, gx.abs(g) + self.eps))
+        u = context.remember("u", lambda u: ops.maximum(second * u, ops.abs(g) + self.eps))
         return context.scalar(context.rate / (1 - first**context.t)) * context.average("m", first, g) / u
 
 
@@ -197,4 +197,4 @@ class Nadam(_TwoMoments):
         m, z = context.average("m", first, g), context.average("z", second, g * g)
         ahead = context.scalar(rate * (1 - now) / (1 - product)) * g
         ahead += context.scalar(rate * then / (1 - product * then)) * m
-        return ahead / (gx.sqrt(z * context.scalar(1 / (1 - second**t))) + self.eps)
+        return ahead / (ops.sqrt(z * context.scalar(1 / (1 - second**t))) + self.eps)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import graphc as gx
+from graphc import ops
+from graphc.errors import ShapeError
 from graphc.graph.tensor import Tensor
-from graphc.settings import require_count, require_nonnegative
+from graphc.validation import require_count, require_nonnegative
 
 # From the float64 count of earlier updates, which is 0 at the first, to the rate. Ours are partials, which pickle.
 Schedule = Callable[[Tensor], Tensor]
@@ -14,9 +15,9 @@ Rate = float | Tensor | Schedule
 
 
 def rate_at(lr: Rate, step: Tensor) -> Tensor:
-    rate = gx.asarray(lr(step) if callable(lr) else lr, "float64")
+    rate = ops.asarray(lr(step) if callable(lr) else lr, "float64")
     if rate.ndim:
-        raise gx.ShapeError(f"a learning rate must be a scalar, but got the shape {rate.shape}")
+        raise ShapeError(f"a learning rate must be a scalar, but got the shape {rate.shape}")
     return rate
 
 
@@ -28,7 +29,7 @@ def step_decay(lr: float, every: int, factor: float = 0.1) -> Schedule:
 
 
 def _stepped(lr: float, every: int, factor: float, step: Tensor) -> Tensor:
-    return _exponential(lr, 1, factor, gx.floor(step / every))
+    return _exponential(lr, 1, factor, ops.floor(step / every))
 
 
 def exponential_decay(lr: float, factor: float, every: int = 1) -> Schedule:
@@ -50,7 +51,7 @@ def cosine_decay(lr: float, steps: int, final: float = 0.0) -> Schedule:
 
 
 def _cosine(lr: float, steps: int, final: float, step: Tensor) -> Tensor:
-    return final + (lr - final) * (1 + gx.cos(math.pi * gx.minimum(step / steps, 1))) / 2
+    return final + (lr - final) * (1 + ops.cos(math.pi * ops.minimum(step / steps, 1))) / 2
 
 
 def warm_up(lr: Rate, steps: int) -> Schedule:
@@ -60,4 +61,4 @@ def warm_up(lr: Rate, steps: int) -> Schedule:
 
 
 def _warming(lr: Rate, steps: int, step: Tensor) -> Tensor:
-    return gx.minimum((step + 1) / steps, 1) * rate_at(lr, gx.maximum(step - steps, 0))
+    return ops.minimum((step + 1) / steps, 1) * rate_at(lr, ops.maximum(step - steps, 0))

@@ -1,10 +1,10 @@
 """Data-parallel training on MPI. mpi4py is imported, and MPI started, at the first use."""
 
-from graphc.parallel import ending
+from graphc.parallel import abort
 from graphc.parallel.api import compile, rank, share, size, threads
 from graphc.parallel.function import ParallelFunction
 from graphc.parallel.options import Exchange
 
 __all__ = ["Exchange", "ParallelFunction", "compile", "rank", "share", "size", "threads"]
 
-ending.watch_start()
+abort.watch_start()

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import graphc as gx
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import tree
 from graphc.graph.sizes import Size
@@ -13,18 +12,19 @@ from graphc.ops.operands import as_tensor
 from graphc.parallel import agreement, averaging, machine
 from graphc.parallel.asynchronous import SERVER, Server, Worker
 from graphc.parallel.batch import Batch
-from graphc.parallel.cut import Cut
 from graphc.parallel.exact import WholeBatch
-from graphc.parallel.exact_cut import ExactCut
+from graphc.parallel.exact_split import ExactSplit
 from graphc.parallel.function import ParallelFunction, PerShard, Request
 from graphc.parallel.options import Exchange
 from graphc.parallel.rounds import Rounds
 from graphc.parallel.shard import Shard
+from graphc.parallel.split import Split
 from graphc.parallel.splitter import Splitter, part
 from graphc.parallel.step import DeclaredStep
 from graphc.parallel.synchronous import AllReduce, LocalSteps
 from graphc.parallel.world import world
-from graphc.settings import require_count, require_flag
+from graphc.runtime.function import compile as compile_alone
+from graphc.validation import require_count, require_flag
 
 # What makes a function from the checked arguments, and the description that the ranks must agree on.
 Plan = tuple[Callable[[Request], ParallelFunction], list[str]]
@@ -104,7 +104,7 @@ def compile(
             make, lines = _exact(step, rows, split)
         else:
             counted = averaging.default_weight(step, rows) if weight is None else weight
-            cut = Cut(step, counted, averaging.accumulated_counts(step))
+            cut = Split(step, counted, averaging.accumulated_counts(step))
             if plain:
                 averaging.require_harmless(cut, rows, weight)
             make, lines = _averaged(cut, splitter, exchange)
@@ -112,7 +112,7 @@ def compile(
     fewest = int(ranks.meet("the choice of threads", threads).min())  # other counts round the update differently
     with ranks.together("the compiling of a function"):
         machine.claim(backend, threads)
-        compiler = functools.partial(gx.compile, backend=backend, precision=precision, optimize=optimize)
+        compiler = functools.partial(compile_alone, backend=backend, precision=precision, optimize=optimize)
         first, second = (functools.partial(compiler, threads=count) for count in (threads, fewest))
         function = make(Request(inputs, structure, splitter, exchange, first, second))
     function.connect()
@@ -142,12 +142,12 @@ def _checked_weight(batch: Batch, split: bool, weight: Any) -> Tensor | None:
 def _exact(step: DeclaredStep, batch: Batch, split: bool) -> Plan:
     rounds = Rounds()
     shard = Shard(batch, split, rank(), size(), rounds.all_reduce)
-    cut = ExactCut(step, batch, shard)
+    cut = ExactSplit(step, batch, shard)
     lines = agreement.describe(step, (), cut.second_half()[2].values())
     return functools.partial(WholeBatch, cut=cut, rounds=rounds), lines
 
 
-def _averaged(cut: Cut, splitter: Splitter | None, exchange: Exchange) -> Plan:
+def _averaged(cut: Split, splitter: Splitter | None, exchange: Exchange) -> Plan:
     for x in cut.rows:
         if splitter is not None and splitter.axis(x) is None:
             raise GraphcError(

@@ -15,8 +15,8 @@ from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
 from graphc.parallel.buffers import Flat, Snapshot
 from graphc.parallel.compression import Exact
-from graphc.parallel.cut import Cut
 from graphc.parallel.function import PerShard, Request, ShardResult
+from graphc.parallel.split import Split
 from graphc.parallel.staleness import Leases
 
 SERVER = 0
@@ -26,7 +26,7 @@ STALENESS_A_WORKER = 4
 
 
 class _Peer(PerShard):
-    def __init__(self, request: Request, cut: Cut) -> None:
+    def __init__(self, request: Request, cut: Split) -> None:
         super().__init__(request, cut)
         if cut.rows:
             raise GraphcError(
@@ -61,7 +61,7 @@ class _Peer(PerShard):
 class Server(_Peer):
     """A call ignores its arguments. It applies as many gradients as there are workers, whoever sends them."""
 
-    def __init__(self, request: Request, cut: Cut) -> None:
+    def __init__(self, request: Request, cut: Split) -> None:
         super().__init__(request, cut)
         self._second = self._compile_update(self._cut.shared)
         self._workers = range(1, self._world.size)
@@ -159,7 +159,7 @@ def _mean(values: Sequence[Array], weights: Sequence[float]) -> Array:
 class Worker(_Peer):
     """A call fetches the params and pushes a gradient. Its outputs are those of this rank's shard."""
 
-    def __init__(self, request: Request, cut: Cut) -> None:
+    def __init__(self, request: Request, cut: Split) -> None:
         super().__init__(request, cut)
         self._first, self._second = self._compile_shard(), self._compile_update(self._cut.own)
         self._holding = False  # whether the server is waiting for a push

@@ -9,8 +9,8 @@ from graphc.ops.operands import as_tensor
 from graphc.optim.accumulation import LEAST_COUNT
 from graphc.optim.pooling import Term, pool
 from graphc.parallel.batch import Batch
-from graphc.parallel.cut import Cut
 from graphc.parallel.layout import PER_SHARD_HINT, Layout
+from graphc.parallel.split import Split
 from graphc.parallel.step import DeclaredStep, downstream
 from graphc.primitives.elementwise import MAXIMUM
 from graphc.primitives.leaves import INPUT, SIZE
@@ -35,7 +35,7 @@ def is_built_in(batch: Batch, split: bool, weight: Tensor | None) -> bool:
     return bool(batch.tie) or not batch.is_fed or is_fed_a_count
 
 
-def require_harmless(cut: Cut, batch: Batch, weight: Tensor | None) -> None:
+def require_harmless(cut: Split, batch: Batch, weight: Tensor | None) -> None:
     """In such a graph, refuse whatever can be seen to make the average differ from one process's result."""
     layout = Layout(batch, cut.nodes)
     reductions = [*filter(layout.reduces_rows, cut.nodes)]

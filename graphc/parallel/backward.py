@@ -8,7 +8,7 @@ has a gradient, the pass starts from 1 and its result is scaled afterwards, so i
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import graphc as gx
+from graphc import ops
 from graphc.graph import walk
 from graphc.graph.tensor import Tensor
 from graphc.parallel.collectives import ALL_REDUCE, is_outside_loops
@@ -130,5 +130,5 @@ class Backward:
         parts, direct = [x.inputs[0] for x in sums], dict(zip(leaves, slopes[len(sums) :]))
         is_linear = all(x.op is not CUSTOM for x in walk.nodes(parts, self._is_active))  # a user's rule may clip
         if len(sums) == 1 and sums[0].size == 1 and is_linear:
-            return _Plan(parts, [gx.ones_like(parts[0])], slopes[0].reshape(()), direct)
+            return _Plan(parts, [ops.ones_like(parts[0])], slopes[0].reshape(()), direct)
         return _Plan(parts, slopes[: len(sums)], None, direct)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import graphc as gx
+from graphc import ops
 from graphc.graph import walk
 from graphc.graph.dtypes import Array
 from graphc.graph.primitive import Primitive, like_first, rebuild
@@ -23,7 +23,7 @@ def _host_call(reducer: Reducer, label: str, combines: Sequence[str], parts: Seq
     def all_reduce(*arrays: Array) -> list[Array]:
         return reducer(label, combines, arrays)
 
-    results: list[Tensor] = gx.host_call(all_reduce, *parts, like=list(parts))
+    results: list[Tensor] = ops.host_call(all_reduce, *parts, like=list(parts))
     return results
 
 
@@ -39,8 +39,8 @@ def _gradient(g: Tensor, node: Tensor, i: int) -> Tensor | None:
     if i or node.attrs["combine"] == "add":
         return None if i else _summed(g, node)
     part, ties = node.inputs
-    own = gx.where(part == node, ties, 0)
-    return gx.divide(_summed(g, node) * own, _summed(own, node, "ties"))
+    own = ops.where(part == node, ties, 0)
+    return ops.divide(_summed(g, node) * own, _summed(own, node, "ties"))
 
 
 def _first(x: Tensor, *_: Tensor, **__: Any) -> Tensor:

@@ -11,8 +11,8 @@ from graphc.graph import sizes, walk
 from graphc.graph.dtypes import INT64, Array
 from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
-from graphc.parallel import cards
-from graphc.parallel.exact_cut import ExactCut
+from graphc.parallel import cuda_devices
+from graphc.parallel.exact_split import ExactSplit
 from graphc.parallel.function import Request
 from graphc.parallel.rounds import LAST, Rounds
 from graphc.parallel.splitter import converted
@@ -23,7 +23,7 @@ from graphc.runtime.signature import Signature, name_of
 class WholeBatch(InStep):
     """Sums that only the outputs and updates read travel with the gradients. Others are exchanged where needed."""
 
-    def __init__(self, request: Request, cut: ExactCut, rounds: Rounds) -> None:
+    def __init__(self, request: Request, cut: ExactSplit, rounds: Rounds) -> None:
         super().__init__(request, cut.step, cut.gradients)
         self._cut, self._rounds = cut, rounds
         rounds.place = self._place
@@ -55,7 +55,7 @@ class WholeBatch(InStep):
             self._gradients.fill_each(gradients, (scales[i] for i in cut.scale_of))
         self._add_up(self._channels)
         self._count(rounds.traffic)
-        others = map(cards.to_host, self._second(*totals, *self._gradients.views, *map(common.get, self._late)))
+        others = map(cuda_devices.to_host, self._second(*totals, *self._gradients.views, *map(common.get, self._late)))
         merged = map(_merged, self._gathered(rows, [axis + 1 for axis in self._axes]), self._axes)
         return [next(others if axis is None else merged) for axis in cut.row_axes]
 
@@ -72,7 +72,9 @@ class WholeBatch(InStep):
     def _common_arguments(self, values: list[Any], bound: Mapping[str, int]) -> dict[Tensor | Size, Any]:
         """The inputs and sizes that hold no rows. The next meeting makes sure that the ranks agree on them."""
         given = dict(zip([*self._request.inputs, *self._cut.shard.fed], values))
-        common = {x: cards.to_host(given[x]) if isinstance(x, Tensor) else bound[name_of(x)] for x in self._common}
+        common = {
+            x: cuda_devices.to_host(given[x]) if isinstance(x, Tensor) else bound[name_of(x)] for x in self._common
+        }
         compared = [*common.values(), self._cut.step.calls.value] if self._draws_late else common.values()
         self._rounds.checksum = zlib.crc32(b"".join(np.asarray(each).tobytes() for each in compared))
         return common

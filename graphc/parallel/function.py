@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.graph import tree
 from graphc.graph.dtypes import FLOAT32, FLOAT64, Array
 from graphc.graph.sizes import Size
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
-from graphc.parallel import cards, compression
+from graphc.parallel import compression, cuda_devices
 from graphc.parallel.buffers import Flat, Snapshot
-from graphc.parallel.cut import Cut
 from graphc.parallel.options import Exchange
+from graphc.parallel.split import Split
 from graphc.parallel.splitter import Splitter
 from graphc.parallel.step import DeclaredStep
 from graphc.parallel.world import world
 from graphc.runtime.function import Function
-from graphc.settings import require_nonnegative
+from graphc.validation import require_nonnegative
 
 FirstHalf = Callable[[Sequence[Any], Mapping[str, Any]], list[list[Array]]]
 
@@ -68,7 +68,7 @@ class ParallelFunction(ABC):
         self.bytes_sent = self.bytes_received = 0
         self.halves: list[Function] = []
         self._calls, self._begun = 0, False
-        self._gradients = Flat(gradients, zeros=cards.zeros if self._exchange.cuda_aware else np.zeros)
+        self._gradients = Flat(gradients, zeros=cuda_devices.zeros if self._exchange.cuda_aware else np.zeros)
 
     def __call__(self, /, *arguments: Any, **by_name: Any) -> Any:
         self._begin()
@@ -114,13 +114,15 @@ class ParallelFunction(ABC):
     def _compile_first(self, results: Any, extra: Sequence[Tensor] = ()) -> FirstHalf:
         """`results` has lists of tensors, the gradients first. The inputs `extra` follow the step's own."""
         request, on_card = self._request, self._exchange.cuda_aware
-        lure = {"on the card": cards.zeros(1, FLOAT32)} if on_card else {}  # one such input keeps all results there
-        function = request.compile_first([*request.inputs, *extra, *(gx.input(name, (1,)) for name in lure)], results)
+        lure = (
+            {"on the card": cuda_devices.zeros(1, FLOAT32)} if on_card else {}
+        )  # one such input keeps all results there
+        function = request.compile_first([*request.inputs, *extra, *(ops.input(name, (1,)) for name in lure)], results)
         self.halves.append(function)
 
         def run(arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[list[Array]]:
             found = function(*arguments, **by_name, **lure)
-            return [part if on_card and i == 0 else [*map(cards.to_host, part)] for i, part in enumerate(found)]
+            return [part if on_card and i == 0 else [*map(cuda_devices.to_host, part)] for i, part in enumerate(found)]
 
         return run
 
@@ -136,7 +138,7 @@ class ParallelFunction(ABC):
 class PerShard(ParallelFunction):
     """Each rank computes the step on its shard as if that were the whole batch, and the results are averaged."""
 
-    def __init__(self, request: Request, cut: Cut) -> None:
+    def __init__(self, request: Request, cut: Split) -> None:
         super().__init__(request, cut.step, cut.gradients)
         self._cut, self._means = cut, Flat(cut.means, FLOAT64)
         self.own = {name: each for name, each in self.variables.items() if each in cut.own}

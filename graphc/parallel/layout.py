@@ -20,7 +20,7 @@ from graphc.primitives.leaves import INPUT, IOTA
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import ARGUMENT, AT, LOOP, STACK, TOTAL, Loop, scope_of
 from graphc.primitives.markers import CUSTOM, GRADIENT, VJP
-from graphc.primitives.products import MATMUL
+from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE
 

@@ -4,7 +4,7 @@ import functools
 import os
 from typing import NamedTuple
 
-from graphc.parallel import cards
+from graphc.parallel import cuda_devices
 from graphc.parallel.world import world
 from graphc.runtime import cores
 
@@ -31,4 +31,4 @@ def claim(backend: str, threads: int) -> None:
 
     threadpool_limits(threads)
     if backend == "cupy":
-        cards.take(seat().local_rank)
+        cuda_devices.take(seat().local_rank)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphc.errors import GraphcError
 from graphc.parallel import compression
-from graphc.settings import require_count, require_flag, require_fraction, require_positive
+from graphc.validation import require_count, require_flag, require_fraction, require_positive
 
 MODES = ("sync", "async")
 

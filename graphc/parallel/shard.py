@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-import graphc as gx
+from graphc import ops
 from graphc.errors import GraphcError
 from graphc.graph import sizes
 from graphc.graph.sizes import Atom, Dim, Monomial, Size
@@ -21,8 +21,8 @@ class Shard:
 
     def __init__(self, batch: Batch, split: bool, rank: int, ranks: int, reducer: Reducer) -> None:
         self._batch, self._ranks, self._reducer = batch, ranks, reducer
-        self._rank = gx.state(rank, "parallel.rank", "int64")  # not a literal, so that ranks share code
-        self.fed = [gx.input(name, (), "int64") for name in ("rows in all", "first row")] if split else []
+        self._rank = ops.state(rank, "parallel.rank", "int64")  # not a literal, so that ranks share code
+        self.fed = [ops.input(name, (), "int64") for name in ("rows in all", "first row")] if split else []
         self._labels = map(str, itertools.count())
         self._terms: dict[Monomial, Tensor] = {}
 
@@ -36,7 +36,7 @@ class Shard:
         """This rank's part of a replicated `x`, such that the parts add up to it."""
         if x.op is ALL_REDUCE and x.attrs["combine"] == "add":
             return x.inputs[0]
-        return gx.where(self._leads, x, 0)
+        return ops.where(self._leads, x, 0)
 
     @functools.cached_property
     def _leads(self) -> Tensor:
@@ -47,14 +47,14 @@ class Shard:
     def _start(self) -> Tensor:
         if self.fed:
             return self.fed[1]
-        ranks = gx.arange(self._ranks)
-        return self.all_reduce(gx.where(ranks > self._rank, size_value(self._batch.size), 0))[self._rank]
+        ranks = ops.arange(self._ranks)
+        return self.all_reduce(ops.where(ranks > self._rank, size_value(self._batch.size), 0))[self._rank]
 
     def whole(self, dim: Dim) -> Tensor:
         """The value of a size for the whole batch."""
         terms = sizes.terms(self._batch.canonical(dim, smallest=0))
         parts = [self._term(term) if factor == 1 else self._term(term) * factor for term, factor in terms.items()]
-        return functools.reduce(gx.add, parts) if parts else size_value(0)
+        return functools.reduce(ops.add, parts) if parts else size_value(0)
 
     def _term(self, term: Monomial) -> Tensor:
         """Ranks that feed themselves may pad to different lengths, so `time * batch` is added up as a whole."""
@@ -65,14 +65,14 @@ class Shard:
             elif (rest := sizes.substitute(own, {self._batch.name: 1})) * self._batch.size == own:
                 self._terms[term] = self.fed[0] * rest if self.fed else self.all_reduce(size_value(own))
             else:
-                self._terms[term] = functools.reduce(gx.multiply, map(self._atom, term))
+                self._terms[term] = functools.reduce(ops.multiply, map(self._atom, term))
         return self._terms[term]
 
     def _atom(self, atom: Atom) -> Tensor:
         if atom.kind == "name":
             return self._term((atom,))
         values = [self.whole(dim) for dim in atom.args]
-        return gx.maximum(values[0], 0) if atom.kind == "clamp" else gx.floor_divide(*values)
+        return ops.maximum(values[0], 0) if atom.kind == "clamp" else ops.floor_divide(*values)
 
     def positions(self, outer: Dim, inner: Dim) -> Tensor:
         """For each place on an axis of this rank's rows, its place on the whole batch's axis."""
@@ -89,6 +89,6 @@ class Shard:
         place = place - self._start * inner
         index, ok = place + block * length, (place >= 0) & (place < length)
         if not strict:
-            return gx.where(ok, index, 0)
+            return ops.where(ok, index, 0)
         text = f"this line mixes the rows of the batch: it picks a row that another rank holds. {PER_SHARD_HINT}"
         return checked(index, ok, 0, GraphcError, text)

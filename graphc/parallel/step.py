@@ -5,15 +5,15 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from graphc.compiler import effects
 from graphc.errors import GraphcError
 from graphc.graph import walk
+from graphc.graph.streams import call_counter
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives.leaves import CALL_COUNT
 from graphc.primitives.markers import GRADIENT, GUARD
-from graphc.random import call_counter
-from graphc.runtime import effects
-from graphc.runtime.function import named
+from graphc.runtime.roles import named
 
 
 class DeclaredStep:

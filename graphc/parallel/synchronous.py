@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from graphc.graph.dtypes import Array
-from graphc.parallel import cards
+from graphc.parallel import cuda_devices
 from graphc.parallel.buffers import Flat, Snapshot
 from graphc.parallel.compression import Exact
-from graphc.parallel.cut import Cut
 from graphc.parallel.function import ParallelFunction, PerShard, Request, ShardResult
+from graphc.parallel.split import Split
 
 
 class InStep(ParallelFunction):
@@ -29,7 +29,7 @@ class InStep(ParallelFunction):
 
     def _add_up(self, codecs: Sequence[Exact]) -> None:
         if self._exchange.cuda_aware:
-            cards.wait()
+            cuda_devices.wait()
         with np.errstate(all="ignore"):  # the update reports what is not finite
             for codec in codecs:
                 codec.add_up(self._world.comm)
@@ -49,7 +49,7 @@ class InStep(ParallelFunction):
 
 
 class _Averaging(InStep, PerShard):
-    def __init__(self, request: Request, cut: Cut) -> None:
+    def __init__(self, request: Request, cut: Split) -> None:
         super().__init__(request, cut)
         self._first, self._second = self._compile_shard(), self._compile_update(cut.updates)
         self._axes = [request.splitter.axis(x) for x in cut.rows] if request.splitter else []
@@ -67,7 +67,7 @@ class _Averaging(InStep, PerShard):
 class AllReduce(_Averaging):
     """Every rank applies the same mean gradient, so the params never differ."""
 
-    def __init__(self, request: Request, cut: Cut) -> None:
+    def __init__(self, request: Request, cut: Split) -> None:
         super().__init__(request, cut)
         self._channels = [*self._codecs(self._gradients, self._world.size), *map(Exact, self._means.buffers)]
         self._is_count = [x in cut.counts for x in cut.means]
@@ -82,13 +82,13 @@ class AllReduce(_Averaging):
         self._means.fill_each(shard.means, (1 if is_count else share for is_count in self._is_count))
         self._add_up(self._channels)
         others = self._second(*self._gradients.views, *self._means.views, *shard.carried)
-        return self._outputs(shard, [*map(cards.to_host, others)])
+        return self._outputs(shard, [*map(cuda_devices.to_host, others)])
 
 
 class LocalSteps(_Averaging):
     """Each rank trains alone for `every` steps. Then params and statistics all move by the mean of their changes."""
 
-    def __init__(self, request: Request, cut: Cut) -> None:
+    def __init__(self, request: Request, cut: Split) -> None:
         super().__init__(request, cut)
         statistics = self._cut.statistics
         params = [each for each in self._cut.updates if each.trainable and each not in statistics]

@@ -16,7 +16,7 @@ import numpy as np
 
 from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
-from graphc.parallel import ending, launchers
+from graphc.parallel import abort, launchers
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -121,7 +121,7 @@ class World:
 
     def abort(self) -> None:
         print(f"rank {self.rank} of {self.size} is ending the job", file=sys.stderr)
-        ending.let_output_arrive()
+        abort.let_output_arrive()
         self.comm.Abort(1)
 
 
@@ -136,6 +136,6 @@ def world() -> World:
     launchers.require_match(MPI.COMM_WORLD.size, MPI.get_vendor()[0])
     joined = World(MPI.COMM_WORLD.Dup())
     if joined.size > 1:
-        ending.after_uncaught_exception(joined.abort)
+        abort.after_uncaught_exception(joined.abort)
         atexit.register(joined.leave)
     return joined

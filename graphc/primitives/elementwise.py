@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.errors import GraphcError
 from graphc.graph.context import Source
 from graphc.graph.dtypes import BOOL, Array, DType
@@ -37,15 +37,15 @@ def _comparison(name: str, numpy: Callable[..., Any]) -> Primitive:
 
 
 def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
-    return gx.where(wins, g, gx.where(ties, 0.5 * g, 0))
+    return ops.where(wins, g, ops.where(ties, 0.5 * g, 0))
 
 
 def _pow_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return g * b * a ** gx.where((b == 0) & (a == 0), 1, b - 1)
+    return g * b * a ** ops.where((b == 0) & (a == 0), 1, b - 1)
 
 
 def _pow_exponent(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return g * y * gx.log(gx.where(a == 0, 1, a))
+    return g * y * ops.log(ops.where(a == 0, 1, a))
 
 
 def _sigmoid(x: Array) -> Any:
@@ -119,14 +119,14 @@ MINIMUM = _define(
     lambda g, y, a, b: _share(g, a < b, a == b),
     lambda g, y, a, b: _share(g, b < a, a == b),
 )
-COPYSIGN = _define("copysign", np.copysign, lambda g, y, a, b: g * gx.sign(a) * gx.sign(y))
+COPYSIGN = _define("copysign", np.copysign, lambda g, y, a, b: g * ops.sign(a) * ops.sign(y))
 
 NEGATIVE = _define("negative", np.negative, lambda g, y, x: -g)
-ABS = _define("abs", np.abs, lambda g, y, x: g * gx.sign(x))
-RELU = _define("relu", lambda x: np.maximum(x, 0), lambda g, y, x: gx.where(y <= 0, 0, g))
+ABS = _define("abs", np.abs, lambda g, y, x: g * ops.sign(x))
+RELU = _define("relu", lambda x: np.maximum(x, 0), lambda g, y, x: ops.where(y <= 0, 0, g))
 SQRT = _define("sqrt", np.sqrt, lambda g, y, x: 0.5 * g / y)
 EXP = _define("exp", np.exp, lambda g, y, x: g * y)
-EXPM1 = _define("expm1", np.expm1, lambda g, y, x: g * gx.exp(x))
+EXPM1 = _define("expm1", np.expm1, lambda g, y, x: g * ops.exp(x))
 LOG = _define("log", np.log, lambda g, y, x: g / x)
 LOG2 = _define("log2", lambda x: _logarithm(x, 2), lambda g, y, x: g / x / math.log(2))
 LOG10 = _define("log10", lambda x: _logarithm(x, 10), lambda g, y, x: g / x / math.log(10))
@@ -136,18 +136,18 @@ SIGMOID = _define("sigmoid", _sigmoid, lambda g, y, x: g * (y * (1 - y)))
 ERF = _define(
     "erf",
     np.vectorize(math.erf, otypes=[float]),
-    lambda g, y, x: g * (2 / math.sqrt(math.pi)) * gx.exp(-x * x),
+    lambda g, y, x: g * (2 / math.sqrt(math.pi)) * ops.exp(-x * x),
 )
-SIN = _define("sin", np.sin, lambda g, y, x: g * gx.cos(x))
-COS = _define("cos", np.cos, lambda g, y, x: -g * gx.sin(x))
+SIN = _define("sin", np.sin, lambda g, y, x: g * ops.cos(x))
+COS = _define("cos", np.cos, lambda g, y, x: -g * ops.sin(x))
 TAN = _define("tan", np.tan, lambda g, y, x: g * (1 + y * y))
-ASIN = _define("asin", np.arcsin, lambda g, y, x: g / gx.sqrt((1 - x) * (1 + x)))
-ACOS = _define("acos", np.arccos, lambda g, y, x: -g / gx.sqrt((1 - x) * (1 + x)))
+ASIN = _define("asin", np.arcsin, lambda g, y, x: g / ops.sqrt((1 - x) * (1 + x)))
+ACOS = _define("acos", np.arccos, lambda g, y, x: -g / ops.sqrt((1 - x) * (1 + x)))
 ATAN = _define("atan", np.arctan, lambda g, y, x: g / (1 + x * x))
-SINH = _define("sinh", np.sinh, lambda g, y, x: g * gx.cosh(x))
-COSH = _define("cosh", np.cosh, lambda g, y, x: g * gx.sinh(x))
-ASINH = _define("asinh", np.arcsinh, lambda g, y, x: g / gx.hypot(x, 1))
-ACOSH = _define("acosh", np.arccosh, lambda g, y, x: g / (gx.sqrt(x - 1) * gx.sqrt(x + 1)))
+SINH = _define("sinh", np.sinh, lambda g, y, x: g * ops.cosh(x))
+COSH = _define("cosh", np.cosh, lambda g, y, x: g * ops.sinh(x))
+ASINH = _define("asinh", np.arcsinh, lambda g, y, x: g / ops.hypot(x, 1))
+ACOSH = _define("acosh", np.arccosh, lambda g, y, x: g / (ops.sqrt(x - 1) * ops.sqrt(x + 1)))
 ATANH = _define("atanh", np.arctanh, lambda g, y, x: g / ((1 - x) * (1 + x)))
 FLOOR = _define("floor", np.floor)
 CEIL = _define("ceil", np.ceil)
@@ -182,7 +182,7 @@ def _best_logarithm(where: Callable[..., Any], direct: Any, natural: Any, base: 
 def _expand_logarithm(x: Tensor, natural: Tensor, base: int) -> Tensor:
     direct = LOG2(x) if base == 2 else LOG10(x)
     unchanged = natural.op is LOG and natural.inputs[0] is x
-    result: Tensor = direct if unchanged else _best_logarithm(gx.where, direct, natural, base)
+    result: Tensor = direct if unchanged else _best_logarithm(ops.where, direct, natural, base)
     return result
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.graph.dtypes import Array
 from graphc.graph.primitive import Primitive, rebuild
 from graphc.graph.sizes import Dim
@@ -71,4 +71,4 @@ def scatter_add(values: Tensor, indices: Tensor, rows: Dim) -> Tensor:
 
 def last_writer(indices: Tensor, rows: Dim) -> Tensor:
     """For each row, the last flat position in `indices` that names it; negative if none does."""
-    return SCATTER(IOTA(size=indices.size), gx.reshape(indices, (indices.size,)), rows=rows, combine="maximum")
+    return SCATTER(IOTA(size=indices.size), ops.reshape(indices, (indices.size,)), rows=rows, combine="maximum")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import graphc as gx
+from graphc import ops
 from graphc.errors import GraphcError
 from graphc.graph.dtypes import BOOL
 from graphc.graph.primitive import Primitive, like_first, rebuild
@@ -42,7 +42,7 @@ GUARD = Primitive("guard", "other", like_first)
 STOP_GRADIENT = Primitive("stop_gradient", "other", like_first, None, lambda *_: None, rebuild, _first)
 
 # gate(x, open) is x. Its gradient passes only if the scalar `open` holds, whatever NaN it carries.
-GATE = Primitive("gate", "other", like_first, None, lambda g, node, _: gx.where(node.inputs[1], g, 0), None, _first)
+GATE = Primitive("gate", "other", like_first, None, lambda g, node, _: ops.where(node.inputs[1], g, 0), None, _first)
 
 # Keeps a tensor that a gradient is taken with respect to from being merged or rewritten away.
 MARK = Primitive("mark", "other", like_first, None, _pass_to_first, None, _first)

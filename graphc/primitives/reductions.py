@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.graph.dtypes import Array, DType
 from graphc.graph.primitive import Primitive, like_first, rebuild
 from graphc.graph.sizes import Shape
@@ -39,7 +39,7 @@ def _reduction(name: str, combine: str, gradient: Callable[[Tensor, Tensor, int]
 def _share_among_ties(g: Tensor, node: Tensor, _: int) -> Tensor:
     chosen = node.inputs[0] == node
     count = SUM(chosen.astype(g.dtype), axes=node.attrs["axes"])
-    return gx.where(chosen | (count == 0), g / count, 0)  # a NaN equals nothing, and stays in the gradient
+    return ops.where(chosen | (count == 0), g / count, 0)  # a NaN equals nothing, and stays in the gradient
 
 
 SUM = _reduction("sum", "add", lambda g, node, _: broadcast(g, node.inputs[0].shape))
@@ -60,33 +60,33 @@ def _shifted(x: Tensor) -> tuple[Tensor, Tensor]:
     """`x` less its row's maximum, and the row's sum of exponentials, which is 1 for a fully masked row."""
     top = _row_max(x)
     masked = top == -math.inf
-    shifted = x - gx.where(masked, 0, top)
-    return shifted, gx.where(masked, 1, _row_sum(gx.exp(shifted)))
+    shifted = x - ops.where(masked, 0, top)
+    return shifted, ops.where(masked, 1, _row_sum(ops.exp(shifted)))
 
 
 def _softmax(x: Tensor) -> Tensor:
     shifted, total = _shifted(x)
-    return gx.exp(shifted) * (1 / total)
+    return ops.exp(shifted) * (1 / total)
 
 
 def _log_softmax(x: Tensor) -> Tensor:
     shifted, total = _shifted(x)
-    return shifted - gx.log(total)
+    return shifted - ops.log(total)
 
 
 def _logsumexp(x: Tensor) -> Tensor:
     top = _row_max(x)
-    return gx.where(top == math.inf, top, top + gx.log(_shifted(x)[1]))
+    return ops.where(top == math.inf, top, top + ops.log(_shifted(x)[1]))
 
 
 def _softmax_gradient(g: Tensor, p: Tensor, _: int) -> Tensor:
-    g = gx.where(p == 0, 0, g)  # a masked class has no say, even if its cotangent is infinite
+    g = ops.where(p == 0, 0, g)  # a masked class has no say, even if its cotangent is infinite
     return p * (g - _row_sum(g * p))
 
 
 def _log_softmax_gradient(g: Tensor, node: Tensor, _: int) -> Tensor:
     (x,) = node.inputs
-    return gx.where(_row_max(x) == -math.inf, 0, g - SOFTMAX(x) * _row_sum(g))
+    return ops.where(_row_max(x) == -math.inf, 0, g - SOFTMAX(x) * _row_sum(g))
 
 
 # These three are primitives only until gradients have been taken: their own rules are cheaper and safer
@@ -105,4 +105,4 @@ LOGSUMEXP = Primitive(
 
 
 def _weighted(g: Tensor, p: Tensor) -> Tensor:
-    return gx.where(p == 0, 0, g * p)
+    return ops.where(p == 0, 0, g * p)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-import graphc as gx
+from graphc import ops
 from graphc.graph import sizes
 from graphc.graph.dtypes import Array, DType
 from graphc.graph.primitive import Primitive, rebuild
@@ -34,7 +34,7 @@ def _broadcast_gradient(g: Tensor, node: Tensor, _: int) -> Tensor:
     (x,) = node.inputs
     padded = (1,) * (node.ndim - x.ndim) + x.shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != node.shape[axis])
-    return reshape(gx.sum(g, axes, keepdims=True), x.shape)
+    return reshape(ops.sum(g, axes, keepdims=True), x.shape)
 
 
 def _broadcast_batch(node: Tensor, x: Tensor) -> Tensor:

@@ -56,19 +56,21 @@ class Commit:
             group_of[node].nodes.append(node)
         return list(dict.fromkeys(group_of[variable] for variable in self.updates))
 
-    def kernels(self, values: Mapping[Tensor, Expr], homes: Mapping[Variable, View], emit: Emitter) -> list[RowKernel]:
-        changing = {view.buffer for view in homes.values()}
-        return [self._kernel(group, values, homes, changing, emit) for group in self.groups]
+    def kernels(
+        self, values: Mapping[Tensor, Expr], destinations: Mapping[Variable, View], emit: Emitter
+    ) -> list[RowKernel]:
+        changing = {view.buffer for view in destinations.values()}
+        return [self._kernel(group, values, destinations, changing, emit) for group in self.groups]
 
     def _kernel(
         self,
         group: _Group,
         values: Mapping[Tensor, Expr],
-        homes: Mapping[Variable, View],
+        destinations: Mapping[Variable, View],
         changing: set[Buffer],
         emit: Emitter,
     ) -> RowKernel:
-        own = {homes[variable] for variable in group.variables}
+        own = {destinations[variable] for variable in group.variables}
         known: dict[Tensor, Expr] = {}
 
         def value(node: Tensor) -> Expr:
@@ -81,7 +83,7 @@ class Commit:
 
         for node in group.nodes:
             known[node] = Expr(node.op.name, node.dtype, [value(x) for x in node.inputs])
-        stores = [(with_a_last_axis(homes[each]), value(self.updates[each])) for each in group.variables]
+        stores = [(with_a_last_axis(destinations[each]), value(self.updates[each])) for each in group.variables]
         sweep = sweep_of(stores).with_views(with_a_last_axis)
         sources = {self.updates[variable].source for variable in group.variables}
         return RowKernel(stores[0][0].shape[:-1], [sweep], sources)

@@ -32,11 +32,11 @@ def _held_unless(flag: Tensor, carry: Tensor, following: Tensor) -> bool:
 class LoopStorage:
     """A carry alternates between two places, or moves through its own history if that is wanted anyway.
 
-    A stack that is an output is made in its place in `homes`.
+    A stack that is an output is made in its place in `destinations`.
     """
 
-    def __init__(self, region: Region, depth: int, homes: Mapping[Tensor, View]) -> None:
-        self.loop, self._homes = region.loop, homes
+    def __init__(self, region: Region, depth: int, destinations: Mapping[Tensor, View]) -> None:
+        self.loop, self._destinations = region.loop, destinations
         self.step, self.parity = f"#step{depth}", f"#parity{depth}"
         self.first: list[View] = []  # where each carry's initial value goes
         self.carries: list[tuple[View, View]] = []
@@ -84,9 +84,11 @@ class LoopStorage:
             wide = FLOAT64 if value.dtype.kind == "f" else value.dtype
             return cast(load(self.totals.setdefault(value, temporary(value.shape, wide))), value.dtype)
         if value not in self._stacks:
-            home = self._homes.get(result)
+            destination = self._destinations.get(result)
             self._stacks[value] = (
-                home if home and home.buffer.role == "output" else temporary(result.shape, result.dtype)
+                destination
+                if destination and destination.buffer.role == "output"
+                else temporary(result.shape, result.dtype)
             )
             self.writes.append((value, _window(self._stacks[value], sizes.named(self.step))))
         return load(self._stacks[value])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
+from graphc.compiler.optimized import OptimizedGraph
 from graphc.compiler.schedule import Region, Schedule, schedule
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
@@ -14,40 +14,37 @@ from graphc.primitives import leaves, views
 from graphc.primitives.host import HOST_CALL
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, TOTAL
-from graphc.primitives.products import MATMUL
+from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
-from graphc.program import expressions, products, storing
+from graphc.program import expressions, materialize, thin_products
 from graphc.program.commit import Commit
 from graphc.program.emit import Emitter, temporary
 from graphc.program.expressions import Expr, load
 from graphc.program.fuse import Block
 from graphc.program.loop_storage import LoopStorage
 from graphc.program.memory import Buffer, View
+from graphc.program.optimize import optimize
 from graphc.program.order import in_order
 from graphc.program.program import INTEGERS, HostCall, Loop, Product, Program
-from graphc.program.tidy import tidy
-
-if TYPE_CHECKING:
-    from graphc.runtime.backend import Step
 
 _MAX_INLINED = 40
 
 
-def lower(step: Step) -> Program:
+def lower(step: OptimizedGraph) -> Program:
     commit = Commit(step.outputs, step.updates)
     wanted = [*step.outputs, *commit.needs]
-    lowering = _Lowering(storing.count_reads(wanted) | dict.fromkeys(commit.needs, math.inf))
+    lowering = _Lowering(materialize.count_reads(wanted) | dict.fromkeys(commit.needs, math.inf))
     inputs = [View.whole(Buffer("input", x.dtype, x.size, x), x.shape) for x in step.inputs]
     outputs = [View.whole(Buffer("output", y.dtype, y.size), y.shape) for y in step.outputs]
     lowering.values |= {x: load(view) for x, view in zip(step.inputs, inputs)}
-    lowering.homes |= zip(step.outputs, outputs)
+    lowering.destinations |= zip(step.outputs, outputs)
     lowering.run(schedule(wanted))
     for y, view in zip(step.outputs, outputs):
         lowering.write(y, view)
-    homes = {variable: lowering.variable(variable) for variable in step.updates}
-    kernels = commit.kernels(lowering.values, homes, lowering.emit)
-    program = Program(inputs, outputs, lowering.emit.block.items, kernels, lowering.variables)
-    tidy(program)
+    destinations = {variable: lowering.variable(variable) for variable in step.updates}
+    kernels = commit.kernels(lowering.values, destinations, lowering.emit)
+    program = Program(inputs, outputs, lowering.emit.block.items, [*kernels], lowering.variables)
+    optimize(program)
     return program
 
 
@@ -55,7 +52,7 @@ class _Lowering:
     def __init__(self, reads: dict[Tensor, float]) -> None:
         self.reads = reads
         self.values: dict[Tensor, Expr] = {}
-        self.homes: dict[Tensor, View] = {}  # where a value is wanted, so that it is made there and not copied
+        self.destinations: dict[Tensor, View] = {}  # where a value is wanted, so that it is made there and not copied
         self.variables: dict[Variable, Buffer] = {}
         self.emit = Emitter(Block())
         self.depth = 0
@@ -72,8 +69,8 @@ class _Lowering:
         buffer = self.variables.setdefault(variable, Buffer("variable", variable.dtype, variable.size, variable))
         return View.whole(buffer, variable.shape)
 
-    def home(self, node: Tensor) -> View:
-        return self.homes.pop(node, None) or temporary(node.shape, node.dtype)
+    def destination(self, node: Tensor) -> View:
+        return self.destinations.pop(node, None) or temporary(node.shape, node.dtype)
 
     def write(self, node: Tensor, view: View) -> None:
         if self.values[node].view != view:
@@ -86,7 +83,7 @@ class _Lowering:
     def node(self, node: Tensor) -> Expr:
         if node.op.kind == "leaf":
             return self.leaf(node)
-        if storing.is_index_map(node):
+        if materialize.is_index_map(node):
             return self.index_map(node)
         args = [self.values[x] for x in node.inputs]
         if node.op.kind == "elementwise":
@@ -115,9 +112,9 @@ class _Lowering:
 
     def maybe_store(self, node: Tensor, expr: Expr) -> Expr:
         reads = self.reads.get(node, 1)
-        worth_storing = reads == math.inf or (reads > 1 and not storing.is_cheap(expr))
-        if worth_storing or node in self.homes or expr.count > _MAX_INLINED:
-            return self.emit.store(expr, self.home(node))
+        worth_storing = reads == math.inf or (reads > 1 and not materialize.is_cheap(expr))
+        if worth_storing or node in self.destinations or expr.count > _MAX_INLINED:
+            return self.emit.store(expr, self.destination(node))
         return expr
 
     def index_map(self, node: Tensor) -> Expr:
@@ -149,30 +146,30 @@ class _Lowering:
                 runs.append((self.values[part], start, part.shape[axis]))
             else:
                 runs[-1] = (load(longer), runs[-1][1], longer.shape[axis])
-        whole = self.home(node)
+        whole = self.destination(node)
         for value, start, size in runs:
             self.emit.store(value, whole.sliced(axis, start, 1, size))
         return load(whole)
 
     def product(self, node: Tensor) -> Expr:
         a, b = map(self.in_memory, node.inputs)
-        if (terms := products.as_elementwise(a, b)) is not None:
+        if (terms := thin_products.as_elementwise(a, b)) is not None:
             return self.maybe_store(node, terms)
-        if (thin := products.with_few_columns(a, b, self.emit)) is not None:
+        if (thin := thin_products.with_few_columns(a, b, self.emit)) is not None:
             return thin
-        out = self.home(node)
+        out = self.destination(node)
         self.emit.block.append(Product(out, a, b, {node.source}))
         return load(out)
 
     def host_call(self, node: Tensor) -> Expr:
         inputs = [self.emit.store(self.values[x], temporary(x.shape, x.dtype)).detail for x in node.inputs]
-        out = self.home(node)
+        out = self.destination(node)
         self.emit.block.append(HostCall(node.attrs["function"], inputs, out, {node.source}))
         return load(out)
 
     def loop(self, region: Region) -> None:
         source, outer = region.results[0].source, self.emit.block
-        storage = LoopStorage(region, self.depth, self.homes)
+        storage = LoopStorage(region, self.depth, self.destinations)
         self.emit.source = source
         for initial, view in zip(region.loop.initials, storage.first):
             self.write(initial, view)
@@ -187,18 +184,18 @@ class _Lowering:
         self.values |= storage.results
         for result in region.results:
             if result.op is TOTAL:  # narrowed at once, by whichever thread summed it
-                self.values[result] = self.emit.store(self.values[result], self.home(result))
+                self.values[result] = self.emit.store(self.values[result], self.destination(result))
 
     def body(self, region: Region, storage: LoopStorage) -> None:
         self.values[region.loop.step] = load(View.whole(INTEGERS, (), sizes.named(storage.step)))
         self.values |= {carry: load(read) for carry, (read, _) in zip(region.loop.carries, storage.carries)}
         own = {item for item in region.body.items if isinstance(item, Tensor)}
-        homes = {node: view for node, view in reversed(storage.writes) if node in own}
-        self.homes |= homes
+        destinations = {node: view for node, view in reversed(storage.writes) if node in own}
+        self.destinations |= destinations
         self.run(region.body)
         for node, view in storage.writes:
-            if node in homes:
-                self.homes.pop(node, None)
+            if node in destinations:
+                self.destinations.pop(node, None)
             self.write(node, view)
         for node, total in storage.totals.items():
             term = expressions.cast(self.values[node], total.buffer.dtype)

@@ -34,7 +34,10 @@ class Op(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Writes a value. With `combine` ("add", "maximum" or "minimum"), all that meet in one place are reduced."""
+    """Writes a value. With `combine` ("add", "maximum" or "minimum"), all that meet in one place are reduced.
+
+    With "set", the last of them stays.
+    """
 
     view: View
     value: int
@@ -85,6 +88,9 @@ class ColumnKernel:
 
     `target`, of shape (*kept, places, width), starts as the identity of the store's `combine`. Rows are
     then combined into it in order. Kept positions and columns are independent.
+
+    With the `combine` "set" it is an indexed write in place: the rest of `target` stays as it was. That is the
+    only item that overwrites what an earlier one in its block has written or read.
     """
 
     kept: Shape
@@ -92,6 +98,10 @@ class ColumnKernel:
     sweep: Sweep
     target: View
     sources: set[Source]
+
+    @property
+    def in_place(self) -> bool:
+        return self.sweep.stores[0].combine == "set"
 
 
 @dataclass(eq=False)
@@ -123,7 +133,8 @@ class Loop:
 
     A step reads each carry from the first window of its pair, and writes the second. If `batch` is set,
     the body's kernels can all be cut into that many rows that never touch each other, in any step.
-    If `running` is set, a backend may end the loop after any step that began with that bool false.
+    If `running` is set, the loop ends before the first step at which that bool is false. Such a loop of length 1 is
+    a branch.
     """
 
     step: str
@@ -135,6 +146,10 @@ class Loop:
     sources: set[Source]
     batch: Dim | None = None
     running: View | None = None
+
+    @property
+    def is_branch(self) -> bool:
+        return self.running is not None and self.length == 1
 
     def stride_of(self, view: View) -> Dim:
         """How far a view of the body moves as `step` rises by 1."""
@@ -155,7 +170,7 @@ class Program:
     inputs: list[View]
     outputs: list[View]
     compute: list[Item]
-    commit: list[RowKernel]
+    commit: list[Kernel]
     variables: dict[Variable, Buffer] = field(default_factory=dict)
 
 
@@ -192,7 +207,8 @@ def row_shape(kernel: Kernel) -> Shape:
 
 def accesses(item: Item) -> list[Access]:
     if isinstance(item, Loop):
-        return [access for kernel in kernels(item.body) for access in accesses(kernel)]
+        flag = [] if item.running is None else [Access(item.running, 0, False)]
+        return flag + [access for inner in item.body for access in accesses(inner)]
     if isinstance(item, HostCall):
         return [*(Access(view, 0, False) for view in item.inputs), Access(item.out, 0, True)]
     lead = len(row_shape(item))
@@ -204,9 +220,13 @@ def accesses(item: Item) -> list[Access]:
     return reads + [Access(view, lead, True) for view in written]
 
 
-def users_of(program: Program) -> dict[Buffer, set[Kernel]]:
-    users: dict[Buffer, set[Kernel]] = defaultdict(set)
-    for kernel in kernels([*program.compute, *program.commit]):
-        for access in accesses(kernel):
-            users[access.view.buffer.root].add(kernel)
+def users_of(program: Program) -> dict[Buffer, set[Item]]:
+    """The kernels that touch each buffer, and the loops that test it."""
+    users: dict[Buffer, set[Item]] = defaultdict(set)
+    pending = [*program.compute, *program.commit]
+    for item in pending:
+        own = accesses(item)[: item.running is not None] if isinstance(item, Loop) else accesses(item)
+        pending += item.body if isinstance(item, Loop) else []
+        for access in own:
+            users[access.view.buffer.root].add(item)
     return users

@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from graphc.compiler.optimized import OptimizedGraph
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim, Shape
 from graphc.program import arena
@@ -19,13 +19,11 @@ from graphc.program.program import (
     Kernel,
     Loop,
     Product,
+    Program,
     Sweep,
     row_shape,
     sweeps,
 )
-
-if TYPE_CHECKING:
-    from graphc.runtime.backend import Step
 
 _WORTH_TELLING = {
     "split_concatenated_operand": "a product with a concatenation was split",
@@ -53,6 +51,8 @@ def _by(shape: Shape) -> str:
 
 
 def title(item: Item) -> str:
+    if isinstance(item, Loop) and item.is_branch:
+        return "branch"
     if isinstance(item, Loop):
         rows = "" if item.batch is None else f", {item.batch} independent rows"
         most = "" if item.running is None else "at most "
@@ -63,7 +63,7 @@ def title(item: Item) -> str:
     if isinstance(item, HostCall):
         return "call to Python"
     if isinstance(item, ColumnKernel):
-        kind = "reduce" if item.sweep.stores[0].shift is None else "scatter"
+        kind = "reduce" if item.sweep.stores[0].shift is None else "write in place" if item.in_place else "scatter"
         return f"{kind} {_by(item.reduced)} rows of {_by((*item.kept, item.sweep.width))}"
     return f"kernel {_by(item.rows)} rows of {', '.join(str(sweep.width) for sweep in item.sweeps)}"
 
@@ -120,7 +120,7 @@ class _Printer:
         return f"{', '.join(written)} = {{{steps}}}({', '.join(read)})"
 
 
-def _rewrites(step: Step) -> Iterator[str]:
+def _rewrites(step: OptimizedGraph) -> Iterator[str]:
     """What the compiler did to the user's loops and formulas, with their lines."""
     for name, lines in sorted(step.rewrites.lines.items()):
         if name in _WORTH_TELLING:
@@ -129,9 +129,9 @@ def _rewrites(step: Step) -> Iterator[str]:
     yield from textwrap.wrap(", ".join(others), 110, initial_indent="  ", subsequent_indent="  ")
 
 
-def describe(step: Step, executor: object = None, code: bool = False) -> str:
+def describe(step: OptimizedGraph, program: Program, executor: object = None, code: bool = False) -> str:
     """An executor may have a method `notes`, which says how it runs each loop, and `source`, for its code."""
-    program, printer = step.program, _Printer(getattr(executor, "notes", dict)())
+    printer = _Printer(getattr(executor, "notes", dict)())
     buffers = arena.buffers_of([*program.compute, *program.commit])
     lines = [
         "inputs: " + ", ".join(f"{printer.name(x)} {x.buffer.dtype}[{_by(x.shape)}]" for x in program.inputs),

@@ -8,10 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from graphc.compiler.rewrite import Rewrites
+from graphc.compiler.optimized import OptimizedGraph
 from graphc.errors import GraphcError
-from graphc.graph.tensor import Tensor
-from graphc.graph.variable import Variable
 
 if TYPE_CHECKING:
     from graphc.program.program import Program
@@ -20,16 +18,12 @@ BUILT_IN = ("numpy", "numba", "cupy")
 
 
 @dataclass(eq=False)
-class Step:
-    """An optimised graph with all gradients expanded. Its named sizes, and its loops' lengths, are at least 1."""
+class Compilation(OptimizedGraph):
+    """What a backend is to compile: the graph, the options of `compile`, and the Program if it wants one."""
 
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    updates: dict[Variable, Tensor]
     threads: int | None
     precision: str
     optimize: bool
-    rewrites: Rewrites  # how often each rule fired, and on which lines
 
     @functools.cached_property
     def program(self) -> Program:
@@ -43,7 +37,7 @@ Run = Callable[[Sequence[Any]], list[Any]]
 
 
 class Executor(Protocol):
-    """A compiled Step. Calls hold the variables' lock, and commit every update or none.
+    """A compiled Compilation. Calls hold the variables' lock, and commit every update or none.
 
     It may also have a static `convert(value, dtype, what)`, which replaces `dtypes.convert` for inputs that are
     not NumPy arrays of the right dtype, so that arrays on a device can stay there.
@@ -51,7 +45,7 @@ class Executor(Protocol):
 
     precisions: tuple[str, ...]
 
-    def __init__(self, step: Step) -> None: ...
+    def __init__(self, step: Compilation) -> None: ...
 
     def bind(self, sizes: Mapping[str, int]) -> Run:
         """Prepare for calls with these values of the named sizes."""

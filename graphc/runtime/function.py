@@ -6,20 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphc.compiler import pipeline
+from graphc.compiler import effects, pipeline
 from graphc.compiler.rewrite import Rewrites
 from graphc.errors import DivergedError, GraphcError, SkippedStepWarning
 from graphc.graph import dtypes, tree, variable, walk
 from graphc.graph.sizes import Size
+from graphc.graph.streams import call_counter
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.ops.operands import as_tensor
 from graphc.primitives.leaves import CALL_COUNT
-from graphc.random import call_counter
 from graphc.runtime import backend as backends
-from graphc.runtime import effects
-from graphc.runtime.backend import Executor, Run, Step
-from graphc.runtime.roles import named as named
+from graphc.runtime.backend import Compilation, Executor, Run
+from graphc.runtime.roles import named
 from graphc.runtime.signature import Signature, size_argument
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ class Function:
         nodes = walk.nodes([*graph, *self._updates])
         self._signature = Signature(inputs, nodes)
         self.variables = named([node for node in nodes if isinstance(node, Variable)], graph)
-        self._variants: dict[tuple[tuple[str, int], ...], tuple[Step, Executor]] = {}
+        self._variants: dict[tuple[tuple[str, int], ...], tuple[Compilation, Executor]] = {}
         self._bindings: dict[Shapes, Run] = {}
         self._skipped_in_a_row = 0
         self._running = False
@@ -82,7 +81,7 @@ class Function:
         graph = pipeline.prepare(declared, self._signature.equalities(literal))
         return graph[: len(tensors)], graph[len(tensors) :]
 
-    def _variant(self, literal: dict[str, int]) -> tuple[Step, Executor]:
+    def _variant(self, literal: dict[str, int]) -> tuple[Compilation, Executor]:
         key = tuple(literal.items())
         if key not in self._variants:
             inputs, graph = self._prepared(literal)
@@ -90,7 +89,7 @@ class Function:
             graph = pipeline.run_passes(graph, self._options[2], fired)
             outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
             updates = {target: value for target, value in zip(self._updates, values) if value is not target}
-            step = Step(inputs, outputs, updates, *self._options, fired)
+            step = Compilation(inputs, outputs, updates, fired, *self._options)
             self._variants[key] = step, self._executor_type(step)
         return self._variants[key]
 
@@ -158,7 +157,7 @@ class Function:
         """
         from graphc.program.text import Explanation, describe
 
-        text = describe(self.step, self.executor, code)
+        text = describe(self.step, self.step.program, self.executor, code)
         print(text)
         return Explanation(text)
 

@@ -9,7 +9,7 @@ from graphc.errors import GraphcError
 from graphc.graph import sizes, variable
 from graphc.program import text
 from graphc.program.program import Item, Kernel, Loop
-from graphc.runtime.backend import Step
+from graphc.runtime.backend import Compilation
 
 _SECONDS = 0.3
 _ROWS_SHOWN = 25
@@ -44,7 +44,7 @@ class Profile:
         return "\n".join(rows)
 
 
-def measure(step: Step, executor: Any, bound: Mapping[str, int], arrays: Sequence[Any]) -> Profile:
+def measure(step: Compilation, executor: Any, bound: Mapping[str, int], arrays: Sequence[Any]) -> Profile:
     """Time some calls, and put the variables back. A call's time is shared out by the kernels' own clocks."""
     if not hasattr(executor, "timed"):
         raise GraphcError("this backend cannot time its kernels: profile with backend='numba'")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from emulator import compiler
-from graphc_backends import memory
+from graphc.runtime import memory
 from graphc_backends.cupy.device import Gemm, Launch, Memory
 from graphc_kernels.cuda.target import THREADS, Target
 

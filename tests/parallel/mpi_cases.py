@@ -425,11 +425,11 @@ def on_2_3_ranks_divide_the_cores():
 def on_2_each_rank_takes_its_own_card_and_matches_one_process():
     """The real executor and kernels on the emulator, with a stand-in for CuPy."""
     from emulator import DeviceArray, Emulator
-    from graphc_backends.cupy import finding
+    from graphc_backends.cupy import discovery
 
     cupy = mock.Mock(zeros=lambda *given: np.zeros(*given).view(DeviceArray), asnumpy=np.asarray)
     cupy.cuda.runtime.getDeviceCount.return_value = 8
-    with mock.patch.dict(sys.modules, cupy=cupy), mock.patch.object(finding, "device", return_value=Emulator()):
+    with mock.patch.dict(sys.modules, cupy=cupy), mock.patch.object(discovery, "device", return_value=Emulator()):
         for aware in (False, True):
             step = parallel(*classifier(), backend="cupy", cuda_aware=aware)
             assert_follows(step, alone(*classifier()), map(data, range(2)))

@@ -7,7 +7,7 @@ import numpy as np
 from graphc.errors import DTypeError
 from graphc.graph import dtypes
 from graphc.graph.dtypes import DType
-from graphc_backends.cupy import finding
+from graphc_backends.cupy import discovery
 
 _GPU_MEMORY = (2, 13)  # DLPack's numbers for CUDA memory, plain and managed
 
@@ -21,7 +21,7 @@ def convert(value: Any, dtype: DType, what: str) -> Any:
     if not is_on_gpu(value):
         return dtypes.convert(value, dtype, what)
     try:
-        array = finding.device().adopt(value)
+        array = discovery.device().adopt(value)
     except (BufferError, TypeError, ValueError, RuntimeError) as error:
         raise DTypeError(f"{what} cannot be read through DLPack: {error}") from None
     if array.dtype == dtype:

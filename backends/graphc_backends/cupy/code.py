@@ -11,9 +11,9 @@ from graphc.program import arena
 from graphc.program.memory import Buffer
 from graphc.program.program import ColumnKernel, HostCall, Item, Loop, Product, Program, RowKernel, accesses, kernels
 from graphc_backends import cache
-from graphc_backends.cupy import products
+from graphc_backends.cupy import gemm
+from graphc_backends.cupy.gemm import LibraryProduct
 from graphc_backends.cupy.grouping import Grouping
-from graphc_backends.cupy.products import LibraryProduct
 from graphc_kernels.cuda import long_rows, persistent
 from graphc_kernels.cuda.columns import column_work
 from graphc_kernels.cuda.module import Module, Routine, header
@@ -69,7 +69,7 @@ class Code:
     def _nodes(self, items: Sequence[Item], commits: bool = False) -> list[Node]:
         grouping = Grouping[Node]()
         for item in items:
-            for part in products.lowered(item) if isinstance(item, Product) else [item]:
+            for part in gemm.lowered(item) if isinstance(item, Product) else [item]:
                 if isinstance(part, Loop):
                     calls = any(isinstance(kernel, HostCall) for kernel in kernels([part]))
                     grouping.add_other(self._repeat(part), None if calls else part)
@@ -87,6 +87,8 @@ class Code:
             works = [row_work(kernel)] if any(sweep.stores for sweep in kernel.sweeps) else []
         elif 0 in kernel.target.shape:
             works = []
+        elif kernel.in_place:
+            works = [column_work(kernel, self.target.processors * _THREADS_PER_PROCESSOR)]
         else:
             chunks = column_work(kernel, self.target.processors * _THREADS_PER_PROCESSOR)
             works = [chunks, row_work(chunks.finish())]
@@ -117,6 +119,7 @@ def buffers_of(node: Node) -> Iterator[Buffer]:
         yield from _pointed_to(node.routine)
     elif isinstance(node, Repeat):
         yield from _pointed_to(node.routine)
+        yield from [node.loop.running.buffer.root] if node.loop.running else []
         yield from (buffer for inner in node.body for buffer in buffers_of(inner))
     else:
         item = node.product if isinstance(node, LibraryProduct) else node

@@ -16,14 +16,14 @@ from graphc.graph.dtypes import Array
 from graphc.graph.variable import lock
 from graphc.program.memory import Buffer, View
 from graphc.program.program import Loop
-from graphc.runtime.backend import Step
-from graphc_backends import memory
-from graphc_backends.cupy import arrays, finding, tiers
+from graphc.runtime import memory
+from graphc.runtime.backend import Compilation
+from graphc_backends.cupy import arrays, discovery, tiers
 from graphc_backends.cupy.code import Code, Repeat
-from graphc_backends.cupy.device import Memory
+from graphc_backends.cupy.device import Device, Memory
+from graphc_backends.cupy.device_variables import device_variable
 from graphc_backends.cupy.plan import Action, Pause, Plan
-from graphc_backends.cupy.residents import resident
-from graphc_backends.cupy.trial import Trials
+from graphc_backends.cupy.self_check import SelfCheck
 from graphc_kernels.cuda.target import blocks_of
 from graphc_kernels.cuda.writer import STATUS
 
@@ -37,17 +37,17 @@ class Executor:
     precisions = ("float32", "tf32", "bfloat16")
     convert = staticmethod(arrays.convert)
 
-    def __init__(self, step: Step) -> None:
-        self.device = device = finding.device()
+    def __init__(self, step: Compilation) -> None:
+        self.device = device = discovery.device()
         self.code = Code(step.program, device.target, step.precision)
         self.kernels = device.load(self.code.text, {each.name: each.shared_bytes for each in self.code.routines})
         for repeat in self.code.repeats:
             self._require_residence(repeat)
         with lock:  # another thread may be capturing, and would record these copies
             variables = step.program.variables
-            self.residents = [(variable, resident(device, variable)) for variable in variables]
-            self.updated = [(variable, resident(device, variable)) for variable in step.updates]
-            self.fixed = {buffer: resident(device, variable).memory for variable, buffer in variables.items()}
+            self.device_variables = [(variable, device_variable(device, variable)) for variable in variables]
+            self.updated = [(variable, device_variable(device, variable)) for variable in step.updates]
+            self.fixed = {buffer: device_variable(device, variable).memory for variable, buffer in variables.items()}
             self.fixed |= {buffer: self._constant(buffer) for buffer in self.code.buffers if buffer.role == "constant"}
         self.arena, self.staging = _NO_MEMORY, _NO_ARRAY
         self.calls: weakref.WeakSet[Call] = weakref.WeakSet()
@@ -56,7 +56,7 @@ class Executor:
 
     @staticmethod
     def device_name() -> str:
-        return finding.device().name
+        return discovery.device().name
 
     def _require_residence(self, repeat: Repeat) -> None:
         """Blocks that wait for each other must all be running, and a plan has one for each processor."""
@@ -93,6 +93,12 @@ class Executor:
         if staged > self.staging.size:
             memory.require_memory(staged)
             self.staging = self.device.staging(staged)
+
+
+def _holds(device: Device, address: int) -> bool:
+    flag = np.empty(1, bool)
+    device.download(flag, address)
+    return bool(flag[0])
 
 
 class Call:
@@ -134,7 +140,7 @@ class Call:
         self.status = self._mirror(View.whole(STATUS, (STATUS.size,)))
         start = self.offsets[STATUS]
         self.going, self.coming = executor.staging[: start + self.status.nbytes], executor.staging[start : self.staged]
-        self.plan = Plan(executor.code, executor.kernels, self.value, addresses)
+        self.plan = Plan(executor.code, executor.kernels, self.value, addresses, functools.partial(_holds, self.device))
         return self.plan
 
     def _mirror(self, view: View) -> Array:
@@ -157,7 +163,7 @@ class Call:
 
     def _send(self, plan: Plan, values: Sequence[Any]) -> bool:
         """Bring the device up to date. True if all the inputs came from the host."""
-        for variable, copy in self.executor.residents:
+        for variable, copy in self.executor.device_variables:
             if copy.version != variable.version:
                 copy.refresh(variable)
         self.status[...] = 0
@@ -176,11 +182,11 @@ class Call:
         return False
 
     def _first_run(self, plan: Plan) -> None:
-        code, trials = self.executor.code, Trials(self.device, plan, self.executor.passed)
+        code, trials = self.executor.code, SelfCheck(self.device, plan, self.executor.passed)
         if trials.are_due():
             self._perform(plan, plan.actions(code.compute, {}, trials.vet))
             self._replay(self._capture(plan, plan.actions(code.commit, {})))
-        elif plan.count(code.compute) > _LONGEST_GRAPH:
+        elif plan.needs_host or plan.count(code.compute) > _LONGEST_GRAPH:
             commit = self._capture(plan, plan.actions(code.commit, {}))
             self.graphs = [lambda: self._perform(plan, plan.actions(code.compute, {})), *commit]
             self._replay()

@@ -17,10 +17,10 @@ from graphc.program.program import HostCall
 from graphc_backends.cupy import tiers
 from graphc_backends.cupy.code import Code, Group, Node, Repeat
 from graphc_backends.cupy.device import Clear, Command, Gemm, Launch, Operand
-from graphc_backends.cupy.products import LibraryProduct
-from graphc_kernels.cuda.persistent import MAY_STOP, STEPS, TEAM_ROWS
+from graphc_backends.cupy.gemm import LibraryProduct
+from graphc_kernels.cuda.persistent import STEPS, TEAM_ROWS
 from graphc_kernels.cuda.target import blocks_of
-from graphc_kernels.cuda.writer import Pointer, Setting, Word, by_counter
+from graphc_kernels.cuda.writer import Argument, Pointer, Setting, by_counter
 
 _BLOCKS_PER_PROCESSOR = 16  # beyond this, blocks get longer shares
 _LARGEST_SIDE = 2**31 - 1  # of a matrix, for cuBLAS
@@ -39,10 +39,10 @@ class Pause(NamedTuple):
 Action = Command | Pause
 
 
-class _Words:
+class _Arguments:
     """Words as numbers: a start, plus multiples of the loop counters."""
 
-    def __init__(self, plan: Plan, words: Sequence[Word], settings: Mapping[Setting, int]) -> None:
+    def __init__(self, plan: Plan, words: Sequence[Argument], settings: Mapping[Setting, int]) -> None:
         self.start = np.zeros(len(words), np.int64)
         self.factors: dict[str, Array] = {}
         for i, word in enumerate(words):
@@ -67,8 +67,15 @@ def _start(view: View) -> Pointer:
 
 class Plan:
     def __init__(
-        self, code: Code, kernels: Mapping[str, Any], value: Callable[[Dim], int], addresses: Mapping[Buffer, int]
+        self,
+        code: Code,
+        kernels: Mapping[str, Any],
+        value: Callable[[Dim], int],
+        addresses: Mapping[Buffer, int],
+        holds: Callable[[int], bool],
     ) -> None:
+        """`holds` reads the bool at an address, once all the commands so far have run."""
+        self.holds = holds
         self.code, self.kernels, self.value, self.addresses = code, kernels, value, addresses
         self.failures = {failure: number for number, failure in enumerate(code.failures, 1)}
         self.counters = list({name for each in code.repeats for name in (each.loop.step, each.loop.parity)})
@@ -79,6 +86,11 @@ class Plan:
 
     def is_persistent(self, repeat: Repeat) -> bool:
         return not repeat.obstacle and repeat not in self.too_wide
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether the commands depend on conditions that only the call gives, so that they cannot be captured."""
+        return any(each.loop.running and not self.is_persistent(each) for each in self.code.repeats)
 
     def count(self, nodes: Sequence[Node]) -> int:
         """About how many commands the nodes come to."""
@@ -105,17 +117,21 @@ class Plan:
     ) -> Iterator[Action]:
         """With `steps`, only the first that the loop takes."""
         loop = repeat.loop
+        flag = loop.running and _Arguments(self, [_start(loop.running)], {})
         for step in range(self.value(loop.length))[:: -1 if loop.reverse else 1][:steps]:
-            yield from self.actions(repeat.body, {**counters, loop.step: step, loop.parity: step % 2}, vet)
+            inner = {**counters, loop.step: step, loop.parity: step % 2}
+            if flag and not self.holds(int(flag.at(inner)[0])):
+                return
+            yield from self.actions(repeat.body, inner, vet)
 
     def persistent(self, repeat: Repeat, counters: Counters, steps: int | None = None) -> Iterator[Command]:
-        """With `steps`, exactly the first that the loop takes."""
+        """With `steps`, only the first that the loop takes."""
         kernel, routine = repeat.kernel, repeat.routine
         assert kernel and routine
         teams, rows = tiers.teams(kernel, self.code.target, self.value)
         length = self.value(repeat.loop.length)
-        settings = {STEPS: min(steps or length, length), TEAM_ROWS: rows, MAY_STOP: steps is None}
-        words = _Words(self, routine.words, settings).at(counters)
+        settings = {STEPS: min(steps or length, length), TEAM_ROWS: rows}
+        words = _Arguments(self, routine.words, settings).at(counters)
         if kernel.exchanges:
             yield Clear(self.addresses[kernel.counters], self.bytes_of(kernel.counters))
         blocks = teams * kernel.members
@@ -130,7 +146,7 @@ class Plan:
         if isinstance(node, LibraryProduct):
             return self._product(node)
         views = [*node.inputs, node.out]
-        words, shapes = _Words(self, list(map(_start, views)), {}), [tuple(map(self.value, x.shape)) for x in views]
+        words, shapes = _Arguments(self, list(map(_start, views)), {}), [tuple(map(self.value, x.shape)) for x in views]
         return lambda counters: [Pause(node, list(zip(words.at(counters).tolist(), shapes)))]
 
     def _group(self, group: Group) -> Callable[[Counters], list[Action]]:
@@ -142,7 +158,7 @@ class Plan:
             blocks += blocks_of(units, share)
             settings |= {Setting("share", part): share, Setting("end", part): blocks}
         routine = group.routine
-        words, kernel = _Words(self, routine.words, settings), self.kernels[routine.name]
+        words, kernel = _Arguments(self, routine.words, settings), self.kernels[routine.name]
         return lambda counters: [Launch(kernel, blocks, routine.shared_bytes, words.at(counters))] if blocks else []
 
     def _product(self, node: LibraryProduct) -> Callable[[Counters], list[Action]]:
@@ -153,7 +169,7 @@ class Plan:
         layouts = [(x.transposed, self.value(x.leading), self.value(x.batch_stride)) for x in matrices]
         if max(rows, columns, depth, batch, *(leading for _, leading, _ in layouts)) > _LARGEST_SIDE:
             raise GraphcError(f"a matrix product has a side of more than {_LARGEST_SIDE:,}: use a smaller batch")
-        words, size = _Words(self, [_start(x.view) for x in matrices], {}), batch * rows * columns * dtype.itemsize
+        words, size = _Arguments(self, [_start(x.view) for x in matrices], {}), batch * rows * columns * dtype.itemsize
 
         def make(counters: Counters) -> list[Action]:
             a, b, c = (Operand(address, *layout) for address, layout in zip(words.at(counters).tolist(), layouts))

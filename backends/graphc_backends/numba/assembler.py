@@ -1,4 +1,4 @@
-"""Writing a plan's instructions, in the form that `layout` describes."""
+"""Writing a plan's instructions, in the form that `opcodes` describes."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Loop
-from graphc_backends.numba import layout as at
-from graphc_kernels.cpu.words import Address, Word
+from graphc_backends.numba import opcodes
+from graphc_kernels.cpu.kernel_args import Address, Argument
 
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
@@ -34,9 +34,9 @@ def _by_counter(dim: Dim) -> tuple[Dim, list[tuple[int, Dim]]]:
 def _register(counter: str) -> int:
     is_parity = counter.startswith("#parity")
     depth = int(counter.removeprefix("#parity" if is_parity else "#step"))
-    if at.FIRST_LOOP + 2 * depth >= at.REGISTERS:
+    if opcodes.FIRST_LOOP + 2 * depth >= opcodes.REGISTERS:
         raise GraphcError(f"scans can be nested at most {depth} deep")
-    return at.FIRST_LOOP + 2 * depth + is_parity
+    return opcodes.FIRST_LOOP + 2 * depth + is_parity
 
 
 class Assembler:
@@ -51,12 +51,12 @@ class Assembler:
         self._in_arena: list[tuple[int, Buffer]] = []  # the words that still lack their buffer's offset
 
     def gate(self) -> None:
-        self.words += [at.GATE, self.code.status.ctypes.data]
+        self.words += [opcodes.GATE, self.code.status.ctypes.data]
 
     def finish(self, offsets: Mapping[Buffer, int]) -> list[int]:
         for position, buffer in self._in_arena:
             self.words[position] += offsets[buffer]
-        return [*self.words, at.STOP]
+        return [*self.words, opcodes.STOP]
 
     @contextmanager
     def shared(self, rows: int, grain: int, tasks: int, threads: int) -> Iterator[None]:
@@ -64,42 +64,47 @@ class Assembler:
         start = len(self.words)
         if tasks > 1:
             self.threads = max(self.threads, min(tasks, threads))
-            self.words += [at.PHASE, rows, grain, tasks, min(tasks, threads), 0]
+            self.words += [opcodes.PHASE, rows, grain, tasks, min(tasks, threads), 0]
         yield
         if tasks > 1:
-            self.words.append(at.STOP)
+            self.words.append(opcodes.STOP)
             self.words[start + 5] = len(self.words)
 
     @contextmanager
     def repeated(self, loop: Loop) -> Iterator[None]:
         first, last = (0, self.value(loop.length) - 1)[:: -1 if loop.reverse else 1]
-        self.words += [at.LOOP, _register(loop.step), first]
+        self.words += [opcodes.LOOP, _register(loop.step), first]
         body = len(self.words)
-        yield
-        leave = len(self.words)
         if loop.running is not None:
             self.call(loop, 0, [Address.of(loop.running)], 1)
-        self.words += [at.REPEAT, _register(loop.step), last, -1 if loop.reverse else 1, body]
+        yield
+        self.words += [opcodes.REPEAT, _register(loop.step), last, -1 if loop.reverse else 1, body]
         if loop.running is not None:
-            self.words[leave + 1] = len(self.words)
+            self.words[body + 1] = len(self.words)
 
-    def call(self, owner: object, function: int, words: Sequence[Word], units: int) -> None:
+    def call(self, owner: object, function: int, words: Sequence[Argument], units: int) -> None:
         if not units:
             return
-        kind = at.LEAVE if isinstance(owner, Loop) else at.CALL_BACK if isinstance(owner, HostCall) else at.CALL
-        if len(words) > at.SCRATCH - at.CALL_WORDS:
+        kind = (
+            opcodes.LEAVE
+            if isinstance(owner, Loop)
+            else opcodes.CALL_BACK
+            if isinstance(owner, HostCall)
+            else opcodes.CALL
+        )
+        if len(words) > opcodes.SCRATCH - opcodes.CALL_WORDS:
             raise GraphcError(f"one op has too many operands: their addresses and sizes take {len(words)} words")
         values, patches = [], []
         for i, word in enumerate(words):
             value, terms = self.linear(word)
             values.append(value)
-            if isinstance(word, Address) and (at.ARENA, 1) in terms:
+            if isinstance(word, Address) and (opcodes.ARENA, 1) in terms:
                 self._in_arena.append((len(self.words) + 6 + i, word.buffer))
             patches += [number for register, factor in terms for number in (i, register, factor)]
         self.words += [kind, function, units, self.timers.get(owner, 0), len(values), len(patches) // 3]
         self.words += values + patches
 
-    def linear(self, word: Word) -> tuple[int, list[tuple[int, int]]]:
+    def linear(self, word: Argument) -> tuple[int, list[tuple[int, int]]]:
         """A word as a number plus multiples of registers."""
         if isinstance(word, int):
             return word, []
@@ -111,6 +116,6 @@ class Assembler:
             terms = [(counter, factor * itemsize) for counter, factor in terms]
             if buffer in self.code.arrays:
                 return self.code.arrays[buffer].ctypes.data + offset * itemsize, terms
-            return offset * itemsize, [*terms, (self.arrays.get(buffer, at.ARENA), 1), *self.moved.get(buffer, ())]
+            return offset * itemsize, [*terms, (self.arrays.get(buffer, opcodes.ARENA), 1), *self.moved.get(buffer, ())]
         fixed, factors = _by_counter(word)
         return self.value(fixed), [(register, self.value(factor)) for register, factor in factors]

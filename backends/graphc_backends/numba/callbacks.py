@@ -10,9 +10,9 @@ import numpy as np
 from graphc.graph.dtypes import Array
 from graphc.program.memory import View
 from graphc.program.program import HostCall
-from graphc_backends.numba import layout as at
+from graphc_backends.numba import opcodes
 from graphc_backends.numba.pool import shared_pool
-from graphc_kernels.cpu.words import Address, Word
+from graphc_kernels.cpu.kernel_args import Address, Argument
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64), *[ctypes.c_int64] * 3)
 
@@ -22,12 +22,12 @@ class Callback:
 
     def __init__(self, call: HostCall, failed: Callable[[], Any], fail: Callable[[BaseException], None]) -> None:
         self.views = [*call.inputs, call.out]
-        self.words: list[Word] = [word for view in self.views for word in (Address.of(view), *view.shape)]
+        self.words: list[Argument] = [word for view in self.views for word in (Address.of(view), *view.shape)]
 
         def run(words: Any, *_: int) -> None:
             try:
                 *inputs, out = self._arrays(iter(words[: len(self.words)]))
-                registers = shared_pool().workspaces[0][: at.REGISTERS]
+                registers = shared_pool().workspaces[0][: opcodes.REGISTERS]
                 saved = registers.copy()  # the function may call another compiled one
                 try:
                     out[...] = 0 if failed() else call.function(out.shape, *(array.copy() for array in inputs))

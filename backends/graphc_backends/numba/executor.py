@@ -9,13 +9,13 @@ from graphc.graph.dtypes import Array
 from graphc.graph.variable import aligned_empty
 from graphc.program.memory import View
 from graphc.program.program import Kernel
-from graphc.runtime.backend import Run, Step
-from graphc_backends import memory
-from graphc_backends.numba import layout as at
+from graphc.runtime import memory
+from graphc.runtime.backend import Compilation, Run
+from graphc_backends.numba import opcodes
+from graphc_backends.numba.autotuner import ThreadAutotuner
 from graphc_backends.numba.code import Code
 from graphc_backends.numba.plan import PlanWriter
 from graphc_backends.numba.pool import shared_pool, thread_count
-from graphc_backends.numba.race import Race
 
 _SHORT_STEP = 8_000_000  # cycles
 _COPIED_BYTES = 32 * 1024  # a smaller array is quicker to copy than to take the address of
@@ -24,7 +24,7 @@ _COPIED_BYTES = 32 * 1024  # a smaller array is quicker to copy than to take the
 class Executor:
     precisions = ("float32", "bfloat16")
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Compilation) -> None:
         self.code = Code(step.program, thread_count(step.threads), step.precision)
         self.variables = list(step.program.variables)
         self.updated = list(step.updates)
@@ -39,7 +39,7 @@ class Executor:
         if call.threads == 1:
             return call
         short = writer.cycles(self.code.program.compute) < _SHORT_STEP
-        return Race(call, lambda: Call(self, PlanWriter(self.code, sizes, 1, {})), short)
+        return ThreadAutotuner(call, lambda: Call(self, PlanWriter(self.code, sizes, 1, {})), short)
 
     def timed(self, sizes: Mapping[str, int]) -> tuple[Run, Callable[[], dict[Kernel, int]]]:
         """A call that times itself, and a way to read each kernel's total so far, in clock ticks."""
@@ -75,7 +75,7 @@ class Call:
         views = [*code.program.inputs, *code.program.outputs]
         self.shapes = {view: tuple(map(writer.value, view.shape)) for view in views}
         large = [view for view in views if writer.value(view.buffer.size) * view.buffer.dtype.itemsize > _COPIED_BYTES]
-        self.registers = dict(zip(large, range(at.FIRST_ARRAY, at.FIRST_LOOP)))
+        self.registers = dict(zip(large, range(opcodes.FIRST_ARRAY, opcodes.FIRST_LOOP)))
         writer.out.arrays = {view.buffer: register for view, register in self.registers.items()}
         words, self.offsets, size = writer.write()
         executor.reserve(size)
@@ -98,7 +98,7 @@ class Call:
         if self.threads > len(pool.workspaces):
             pool.grow(self.threads)
         registers = pool.registers
-        registers[at.ARENA] = executor.arena_address
+        registers[opcodes.ARENA] = executor.arena_address
         for (place, register), array in zip(self.inputs, arrays):
             if not (register and self._can_read_in_place(array)):
                 place[...] = array

@@ -73,7 +73,11 @@ class Phases:
     def split(self, items: Sequence[Item], by_rows: bool = False) -> list[Phase]:
         """`by_rows` says that a loop around the items may instead be run whole, on a range of rows."""
         packs: dict[View, Pack] = {}
-        needs = {item: self._packs_for(item, packs) for item in items}
+        needs = {}
+        for item in items:
+            needs[item], written = self._packs_for(item, packs), _writes([item])
+            packs = {source: pack for source, pack in packs.items() if source.buffer not in written}  # now stale
+        done: set[Pack] = set()
         for loop in (item for item in items if isinstance(item, Loop)):
             self.inside[loop] = self.split(loop.body, by_rows or loop.batch is not None)
         phases, waiting = [], deque(items)
@@ -82,7 +86,8 @@ class Phases:
             if not by_rows:  # both ways to run a loop must sum alike
                 self._offer_parts(phase)
             operands = dict.fromkeys(pack for item in phase.items for pack in needs[item])
-            phase.packs = [packs.pop(pack.source) for pack in operands if pack.source in packs]
+            phase.packs = [pack for pack in operands if pack not in done]
+            done.update(operands)
             phase.private = self._private(phase)
             phases.append(phase)
         return phases
@@ -163,7 +168,7 @@ class Phases:
 def _products(item: Item, steps: set[str]) -> Iterator[tuple[Product, set[str]]]:
     if isinstance(item, Product):
         yield item, steps
-    elif isinstance(item, Loop):
+    elif isinstance(item, Loop) and (steps or not item.is_branch):  # a lone branch packs only if it is taken
         for inner in item.body:
             yield from _products(inner, steps | {item.step, item.parity})
 
@@ -172,7 +177,7 @@ def _can_share(item: Item) -> bool:
     if isinstance(item, Product):
         return not is_transposed(item)
     if isinstance(item, ColumnKernel):
-        return bool(item.kept)
+        return bool(item.kept) and not item.in_place
     return item.batch is not None if isinstance(item, Loop) else not isinstance(item, HostCall)
 
 

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING
 from graphc.graph import sizes
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Loop, Product, kernels
-from graphc_backends.numba import costs, partials
-from graphc_backends.numba import layout as at
+from graphc_backends.numba import costs, opcodes, partials
 from graphc_backends.numba.assembler import Assembler
 from graphc_backends.numba.phases import Pack, Phase
 from graphc_backends.numba.product_calls import Invocation, ProductCalls
+from graphc_kernels.cpu.kernel_args import Argument
 from graphc_kernels.cpu.tiles import TILE_ROWS
-from graphc_kernels.cpu.words import Word
 
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
@@ -48,7 +47,7 @@ class PlanWriter:
             size, row = (self.value(dim) * buffer.dtype.itemsize for dim in (buffer.size, pitch))
             if size == rows * row or size <= costs.CACHED_BYTES:
                 each = ((most * row if size == rows * row else size) // _PAGE + 2) * _PAGE
-                self.out.moved[buffer] = [(at.THREAD, each), (at.BEGIN, -row)]
+                self.out.moved[buffer] = [(opcodes.THREAD, each), (opcodes.BEGIN, -row)]
                 self.resized[buffer] = each * min(tasks, self.threads)
 
     def phases(self, phases: Sequence[Phase]) -> None:
@@ -141,7 +140,9 @@ class PlanWriter:
         most = units // grain if isinstance(item, Product) else min(units // grain, self.threads)
         self.spread(item, function, words, units, grain, costs.task_count(work, self.threads, most))
 
-    def spread(self, owner: object, function: int, words: Sequence[Word], units: int, grain: int, tasks: int) -> None:
+    def spread(
+        self, owner: object, function: int, words: Sequence[Argument], units: int, grain: int, tasks: int
+    ) -> None:
         with self.out.shared(units, grain, tasks, self.threads):
             self.out.call(owner, function, words, 1 if tasks > 1 else units)
 

@@ -12,13 +12,13 @@ import numpy as np
 from graphc.graph.dtypes import INT64, Array
 from graphc.graph.variable import aligned_empty
 from graphc.runtime import cores
-from graphc_backends.numba import layout as at
+from graphc_backends.numba import opcodes
 from graphc_backends.numba.native import Library
 from graphc_kernels.cpu.products import SCRATCH_BYTES
 
 
 def thread_count(wanted: int | None) -> int:
-    return min(wanted or at.MAX_THREADS, cores.count(), at.MAX_THREADS)
+    return min(wanted or opcodes.MAX_THREADS, cores.count(), opcodes.MAX_THREADS)
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def _scheduler() -> Library:
 
     numba = util.find_spec("numba")
     version = Path(str(numba and numba.origin)).with_name("_version.py")
-    sources = [Path(__file__).with_name(f"{name}.py") for name in ("scheduler", "intrinsics", "layout")]
+    sources = [Path(__file__).with_name(f"{name}.py") for name in ("scheduler", "intrinsics", "opcodes")]
     library = Library("".join(path.read_text() for path in [*sources, version]), write, shared=True)
     _keep_for_ever(library)
     return library
@@ -52,9 +52,12 @@ class Pool:
     """Calls take turns, under the variables' lock, so one pool serves all functions."""
 
     def __init__(self) -> None:
-        self.words = aligned_empty((at.FIRST_THREAD + at.MAX_THREADS * at.THREAD_WORDS,), INT64)
+        self.words = aligned_empty((opcodes.FIRST_THREAD + opcodes.MAX_THREADS * opcodes.THREAD_WORDS,), INT64)
         self.words[:] = 0
-        for place, name in ((at.ACQUIRE, "PyThread_acquire_lock_timed"), (at.RELEASE, "PyThread_release_lock")):
+        for place, name in (
+            (opcodes.ACQUIRE, "PyThread_acquire_lock_timed"),
+            (opcodes.RELEASE, "PyThread_release_lock"),
+        ):
             self.words[place] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
         self.address: int = self.words.ctypes.data
         self.enter = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(_scheduler().address("enter"))
@@ -65,9 +68,9 @@ class Pool:
 
     def grow(self, threads: int) -> None:
         for thread in range(len(self.workspaces), threads):
-            self.workspaces.append(aligned_empty((at.SCRATCH + SCRATCH_BYTES // 8,), np.dtype(np.int64)))
-            block = self.words[at.FIRST_THREAD + thread * at.THREAD_WORDS :]
-            block[at.LOCK], block[at.WORKSPACE] = _held_lock(), self.workspaces[thread].ctypes.data
+            self.workspaces.append(aligned_empty((opcodes.SCRATCH + SCRATCH_BYTES // 8,), np.dtype(np.int64)))
+            block = self.words[opcodes.FIRST_THREAD + thread * opcodes.THREAD_WORDS :]
+            block[opcodes.LOCK], block[opcodes.WORKSPACE] = _held_lock(), self.workspaces[thread].ctypes.data
             if thread:
                 name = f"graphc-worker-{thread}"
                 threading.Thread(target=self.enter, args=(self.address, 0, thread), name=name, daemon=True).start()

@@ -11,13 +11,13 @@ from graphc.graph.sizes import Dim
 from graphc.program.program import Product, kernels
 from graphc_backends.numba import costs
 from graphc_backends.numba.phases import Pack
+from graphc_kernels.cpu.kernel_args import Address, Argument
 from graphc_kernels.cpu.products import Method, Operands
-from graphc_kernels.cpu.words import Address, Word
 
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
 
-Invocation = tuple[int, Sequence[Word], int]  # a function, its words and its units of work
+Invocation = tuple[int, Sequence[Argument], int]  # a function, its words and its units of work
 
 
 class ProductCalls:
@@ -34,7 +34,7 @@ class ProductCalls:
         depth, columns = map(self.value, source.shape)
         panel = self.code.tiling(dtype).panel_for(columns)
         steps = [stride * dtype.itemsize for stride in source.strides]
-        words: list[Word] = [Address(pack.packed), Address.of(source), *steps, depth, columns, panel]
+        words: list[Argument] = [Address(pack.packed), Address.of(source), *steps, depth, columns, panel]
         return self.code.products(dtype).address("pack"), words, math.ceil(columns / panel)
 
     def multiply(self, product: Product, threads: int | None) -> Invocation:
@@ -54,7 +54,7 @@ class ProductCalls:
         a_strides, b_strides = ([stride * dtype.itemsize for stride in view.strides] for view in (a, b))
         (a_row, a_step), (b_step, b_column) = a_strides[-2:], b_strides[-2:]
         sized = rows, a.shape[-1], columns, panel, int(method), self.backwards(product), height, width, len(batch)
-        words: list[Word] = [*Operands[Word](*addresses, a_row, a_step, b_step, b_column, *sized)]
+        words: list[Argument] = [*Operands[Argument](*addresses, a_row, a_step, b_step, b_column, *sized)]
         words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
         return self.code.products(dtype).address("multiply"), words, units
 

@@ -12,14 +12,14 @@ from graphc.compiler.schedule import schedule
 from graphc.graph import sizes, walk
 from graphc.graph.dtypes import Array
 from graphc.graph.variable import Variable, assign_together
-from graphc.runtime.backend import Run, Step
-from graphc_backends import memory
+from graphc.runtime import memory
+from graphc.runtime.backend import Compilation, Run
 
 
 class Executor:
     precisions = ("float32",)
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Compilation) -> None:
         self.step = step
         self.results = [*step.outputs, *step.updates.values()]
         self.schedule = schedule(self.results)

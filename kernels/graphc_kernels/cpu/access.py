@@ -8,7 +8,7 @@ from graphc.program.memory import View
 from graphc.program.program import INTEGERS, Store, Sweep
 from graphc_kernels.cpu.instructions import combine
 from graphc_kernels.cpu.ir import Type, Value
-from graphc_kernels.cpu.words import Words
+from graphc_kernels.cpu.kernel_args import KernelArgs
 
 SHORT_STRIDES = range(2, 9)  # whole vectors and shuffles are quicker than a gather
 _AHEAD_BYTES = 2048
@@ -33,7 +33,9 @@ def _storable(value: Value) -> Value:
 class RowAccess:
     """The memory of the row at `position`. Until `move_to` is called, only what is the same all along it."""
 
-    def __init__(self, words: Words, sweep: Sweep, position: Sequence[Value], lanes: int, accumulates: bool) -> None:
+    def __init__(
+        self, words: KernelArgs, sweep: Sweep, position: Sequence[Value], lanes: int, accumulates: bool
+    ) -> None:
         self.words, self.f, self.width, self.lanes = words, words.function, sweep.width, lanes
         self.accumulates = accumulates
         self.starts = {view: words.row_start(view, position) for view in dict.fromkeys(sweep.views())}
@@ -87,7 +89,7 @@ class RowAccess:
 
     def _store(self, store: Store, value: Value, shift: Value | None) -> None:
         view = store.view
-        if self.accumulates:
+        if self.accumulates and store.combine != "set":
             value = combine(str(store.combine), self.load(view, shift), value)
         place, lanes = self._place(view, shift)
         self._fetch_ahead(view, place, lanes, to_write=True)

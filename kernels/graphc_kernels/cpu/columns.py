@@ -9,23 +9,23 @@ from graphc.program.expressions import reshaped
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, Op, Store, Sweep
 from graphc_kernels.cpu.ir import Value
+from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.ranges import runs, stretches, unravel
 from graphc_kernels.cpu.sweep import SweepWriter
 from graphc_kernels.cpu.target import Target
-from graphc_kernels.cpu.words import Words
 
 _COLUMNS_PER_UNIT = 32
 _WIDEST_LOCAL_SUM = 2048
 
 
-def write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
+def write_columns(words: KernelArgs, target: Target, kernel: ColumnKernel) -> Dim:
     """A unit is a run of columns at one kept position. Neighbouring units are done together, row by row."""
     f, width = words.function, kernel.sweep.width
     _, begin, end, _ = f.parameters
     units = (width + _COLUMNS_PER_UNIT - 1) // _COLUMNS_PER_UNIT
     reduced, sweep = _merged_rows(kernel)
     sums, dtype, (store,) = kernel.target, kernel.target.buffer.dtype, sweep.stores
-    start = Op("literal", dtype, (), identity(str(store.combine), dtype))
+    start = Op("literal", dtype, (), 0 if kernel.in_place else identity(str(store.combine), dtype))
     if store.shift is None and isinstance(width, int) and width <= _WIDEST_LOCAL_SUM:
         row = View.whole(Buffer("local", dtype, width), (width,))
         sums, sweep = (
@@ -36,8 +36,9 @@ def write_columns(words: Words, target: Target, kernel: ColumnKernel) -> Dim:
         limits = first * _COLUMNS_PER_UNIT, (last * _COLUMNS_PER_UNIT).at_most(words.size(width))
         columns: Sequence[Value] = () if units == 1 else limits
         position = unravel(words, kept, kernel.kept)
-        with f.loop(0, words.size(sums.shape[-2])) as place:
-            SweepWriter(words, target, _filling(sums, start), [*position, place]).write(*columns)
+        if not kernel.in_place:
+            with f.loop(0, words.size(sums.shape[-2])) as place:
+                SweepWriter(words, target, _filling(sums, start), [*position, place]).write(*columns)
         every = stretches(words, words.size(0), words.size(sizes.product(reduced)), reduced)
         with every as (outer, start_row, stop_row), f.loop(start_row, stop_row) as index:
             inner = [*outer, index][: len(reduced)]

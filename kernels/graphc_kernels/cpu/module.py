@@ -7,9 +7,9 @@ from graphc.program.program import ColumnKernel, Loop, RowKernel
 from graphc_kernels.cpu import ir, scalar_loops
 from graphc_kernels.cpu.columns import write_columns
 from graphc_kernels.cpu.ir import I64, POINTER, Function
+from graphc_kernels.cpu.kernel_args import Argument, KernelArgs
 from graphc_kernels.cpu.rows import write_rows
 from graphc_kernels.cpu.target import Target
-from graphc_kernels.cpu.words import Word, Words
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class Routine:
     """The function `name` reads `words`, and does any range of `units`. Each row is an equal run of units."""
 
     name: str
-    words: list[Word]
+    words: list[Argument]
     units: Dim
 
 
@@ -32,7 +32,7 @@ class ModuleWriter:
 
     def add(self, item: RowKernel | ColumnKernel | Loop, around: Loop | None) -> Routine:
         """A loop must be one of scalar work."""
-        words = Words(ir.entry_point(), around)
+        words = KernelArgs(ir.entry_point(), around)
         if isinstance(item, Loop):
             units: Dim = scalar_loops.write_loop(words, self.target, item)
         elif isinstance(item, RowKernel):

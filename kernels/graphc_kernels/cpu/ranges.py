@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from graphc.graph.sizes import Shape
 from graphc_kernels.cpu.ir import Function, Value
-from graphc_kernels.cpu.words import Words
+from graphc_kernels.cpu.kernel_args import KernelArgs
 
 
-def unravel(words: Words, flat: Value, shape: Shape) -> list[Value]:
+def unravel(words: KernelArgs, flat: Value, shape: Shape) -> list[Value]:
     position = []
     for size in shape[:0:-1]:
         position.append(flat % words.size(size))
@@ -24,7 +24,7 @@ def runs(f: Function, begin: Value, end: Value, size: Value) -> Iterator[tuple[V
 
 
 @contextmanager
-def stretches(words: Words, begin: Value, end: Value, shape: Shape) -> Iterator[tuple[list[Value], Value, Value]]:
+def stretches(words: KernelArgs, begin: Value, end: Value, shape: Shape) -> Iterator[tuple[list[Value], Value, Value]]:
     """A flat range of `shape`, as runs along its last axis: the position on the others, the first and the last."""
     if len(shape) < 2:
         yield [], begin, end

@@ -8,11 +8,11 @@ from graphc.program.expressions import reshaped
 from graphc.program.program import RowKernel, Sweep
 from graphc_kernels.cpu import ir, transposes
 from graphc_kernels.cpu.ir import Value
+from graphc_kernels.cpu.kernel_args import KernelArgs, room_for
 from graphc_kernels.cpu.narrow import across_rows
 from graphc_kernels.cpu.ranges import stretches
 from graphc_kernels.cpu.sweep import SweepWriter
 from graphc_kernels.cpu.target import Target
-from graphc_kernels.cpu.words import Words, room_for
 
 _SHORT_ROW = 256
 _BLOCK_ROWS = 4
@@ -25,7 +25,7 @@ def _as_one_row(kernel: RowKernel) -> Sweep | None:
     return reshaped(kernel.sweeps[0], (count,)) if kernel.is_plain and kernel.rows and count != 1 else None
 
 
-def write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
+def write_rows(words: KernelArgs, target: Target, kernel: RowKernel) -> Dim:
     """Gives the number of units of work."""
     _, begin, end, _ = words.function.parameters
     if (flat := _as_one_row(kernel)) is not None:
@@ -42,7 +42,7 @@ def write_rows(words: Words, target: Target, kernel: RowKernel) -> Dim:
 
 
 def _write_sweeps(
-    words: Words, target: Target, kernel: RowKernel, outer: Sequence[Value], first: Value, last: Value
+    words: KernelArgs, target: Target, kernel: RowKernel, outer: Sequence[Value], first: Value, last: Value
 ) -> None:
     """In a short row each sweep waits for the last one's sum. So it does several rows, which need not wait."""
     f, sweeps = words.function, [sweep for sweep in kernel.sweeps if sweep.stores]

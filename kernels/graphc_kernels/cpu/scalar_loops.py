@@ -2,9 +2,9 @@
 
 from graphc.program.program import Loop, RowKernel, Sweep, kernels, sweeps
 from graphc_kernels.cpu.ir import Cell, Value
+from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.sweep import SweepWriter
 from graphc_kernels.cpu.target import Target
-from graphc_kernels.cpu.words import Words
 
 
 def is_scalar(loop: Loop) -> bool:
@@ -14,7 +14,7 @@ def is_scalar(loop: Loop) -> bool:
     return False
 
 
-def write_loop(words: Words, target: Target, loop: Loop) -> int:
+def write_loop(words: KernelArgs, target: Target, loop: Loop) -> int:
     """All steps, as one unit of work. What a step leaves for the next is stored as usual, but read from a register."""
     f, length, (sweep,) = words.function, words.size(loop.length), sweeps(next(kernels([loop])))
 

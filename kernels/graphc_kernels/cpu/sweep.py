@@ -9,8 +9,8 @@ from graphc_kernels.cpu import libm
 from graphc_kernels.cpu.access import RowAccess
 from graphc_kernels.cpu.instructions import cast, combine, combine_lanes, compute
 from graphc_kernels.cpu.ir import I64, VOID, Cell, Type, Value
+from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.target import Target
-from graphc_kernels.cpu.words import Words
 from graphc_kernels.math import LIBRARY, in_basic_ops
 
 _LONGEST_NARROW_SUM = 2048  # up to here, the lanes alone block a float32 sum well enough
@@ -32,7 +32,7 @@ class SweepWriter:
     """
 
     def __init__(
-        self, words: Words, target: Target, sweep: Sweep, position: Sequence[Value], accumulates: bool = False
+        self, words: KernelArgs, target: Target, sweep: Sweep, position: Sequence[Value], accumulates: bool = False
     ) -> None:
         self.words, self.f, self.target = words, words.function, target
         self.sweep, self.lanes = in_basic_ops(sweep), lanes_for(sweep, target)

@@ -6,9 +6,9 @@ from graphc.graph.dtypes import BOOL
 from graphc.program.memory import Buffer, View
 from graphc.program.program import RowKernel
 from graphc_kernels.cpu.ir import Type, Value
+from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.sweep import SweepWriter, lanes_for
 from graphc_kernels.cpu.target import Target
-from graphc_kernels.cpu.words import Words
 
 
 def read_across(kernel: RowKernel) -> list[View]:
@@ -22,7 +22,7 @@ def read_across(kernel: RowKernel) -> list[View]:
 
 
 def write_in_squares(
-    words: Words, target: Target, kernel: RowKernel, outer: Sequence[Value], first: Value, last: Value
+    words: KernelArgs, target: Target, kernel: RowKernel, outer: Sequence[Value], first: Value, last: Value
 ) -> None:
     """The rows from `first` to `last` along the last row axis, at the position `outer` on the others."""
     f, (sweep,) = words.function, kernel.sweeps
@@ -45,7 +45,9 @@ def _square_for(view: View, side: int) -> View:
     return View(Buffer("local", view.buffer.dtype, side * side), view.shape, strides)
 
 
-def _columns(words: Words, view: View, position: Sequence[Value], left: Value, rows: Value, side: int) -> list[Value]:
+def _columns(
+    words: KernelArgs, view: View, position: Sequence[Value], left: Value, rows: Value, side: int
+) -> list[Value]:
     """`side` columns from `left` on, down from `position`. Past the last column, it is repeated."""
     f, itemsize = words.function, view.buffer.dtype.itemsize
     start, last, pitch = words.row_start(view, position), words.size(view.shape[-1] - 1), view.strides[-1] * itemsize

@@ -37,7 +37,7 @@ class _Chunked:
         self.kernel, self.chunks, self.store = kernel, chunks, kernel.sweep.stores[0]
         self.rows, self.size = sizes.product(kernel.reduced), sizes.product(kernel.target.shape)
         dtype = kernel.target.buffer.dtype
-        self.identity = literal(identity(str(self.store.combine), dtype), dtype)
+        self.identity = literal(0 if kernel.in_place else identity(str(self.store.combine), dtype), dtype)
         room = chunks * self.size * sizes.smaller(chunks - 1, 1)
         self.partial = View.whole(Buffer("temporary", dtype, room), (chunks, self.size))
         merged = reshaped(kernel.sweep, (*kernel.kept, self.rows, kernel.sweep.width))
@@ -97,6 +97,7 @@ class Scatter(_Chunked):
         tiles = sizes.product(kernel.kept) * self.tiles
         # The chunks' results never take more room than the rows that are scattered.
         chunks = _between_one_and(sizes.smaller(rows // _SCATTERED_ROWS, rows // self.places), 256) if threads else 1
+        chunks = 1 if kernel.in_place else chunks
         super().__init__(kernel, chunks)
         self.classes = _between_one_and(threads // WARP // tiles // chunks, self.places) if threads else 1
         self.shape = (*kernel.kept, chunks, self.classes, self.tiles)
@@ -109,8 +110,9 @@ class Scatter(_Chunked):
             w.line(f"const i64 stop = least<i64>(({tile} + 1) * {_TILE}, {w.size(self.sweep.width)});")
             columns = f"for (i64 j = {tile} * {_TILE} + lane; j < stop; j += {WARP})"
             result, classes = self.declare_result(w), w.size(self.classes)
-            with w.scope(f"for (i64 place = {own}; place < {w.size(self.places)}; place += {classes})"):
-                w.line(f"{columns} {w.element(result, [*kept, 'place', 'j'])} = {self.identity};")
+            if not self.kernel.in_place:
+                with w.scope(f"for (i64 place = {own}; place < {w.size(self.places)}; place += {classes})"):
+                    w.line(f"{columns} {w.element(result, [*kept, 'place', 'j'])} = {self.identity};")
             rows, stride = w.size(self.rows), w.size(self.chunks * WARP)
             with w.scope(f"for (i64 start = chunk * {WARP}; start < {rows}; start += {stride})"):
                 w.line("bool mine = false;")

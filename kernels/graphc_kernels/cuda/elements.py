@@ -58,4 +58,6 @@ def combiner(store: Store) -> str:
 
 def combined(store: Store, target: str, value: str) -> str:
     """The statement that combines `value` into `target`."""
+    if store.combine == "set":
+        return f"{target} = {value};"
     return f"{target} = {combiner(store)}::of({target}, {value});"

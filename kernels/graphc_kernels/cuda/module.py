@@ -7,7 +7,7 @@ from importlib import resources
 
 from graphc_kernels.cuda.target import RESERVED_SHARED_BYTES, THREADS
 from graphc_kernels.cuda.work import Work
-from graphc_kernels.cuda.writer import STATUS, Pointer, Setting, Word, Writer
+from graphc_kernels.cuda.writer import STATUS, Argument, Pointer, Setting, Writer
 
 # A compiler puts this first, then a header such as hardware.cuh, then a module's text.
 PREAMBLE = f"""typedef unsigned char u8;
@@ -30,7 +30,7 @@ class Routine:
     """The kernel `name` takes `words` as one struct."""
 
     name: str
-    words: list[Word]
+    words: list[Argument]
     shared_bytes: int
 
 

@@ -27,7 +27,7 @@ from graphc_kernels.cuda.staging import Staging
 from graphc_kernels.cuda.target import RESERVED_SHARED_BYTES, Target, blocks_of
 from graphc_kernels.cuda.writer import STATUS, Pointer, Setting, Writer
 
-STEPS, TEAM_ROWS, MAY_STOP = Setting("steps"), Setting("rows of a team"), Setting("may stop early")
+STEPS, TEAM_ROWS = Setting("steps"), Setting("rows of a team")
 _COUNTER_PITCH = 32  # each team's counter has a cache line
 _MOST_OPS = 1200
 _LEAST_PERIOD = 16
@@ -67,10 +67,12 @@ def design(loop: Loop, target: Target, precision: str) -> Persistent | str:
         return "it holds another loop" if any(isinstance(item, Loop) for item in loop.body) else "it calls Python"
     if sum(len(sweep.ops) + len(sweep.stores) for kernel in body for sweep in sweeps(kernel)) > _MOST_OPS:
         return "its body is too long for one kernel"
+    if loop.running and (loop.is_branch or loop.batch is not None):
+        return "the host tests its condition"
     sizes_of_teams = sorted({min(1 << bits, target.processors) for bits in range(target.processors.bit_length() + 1)})
     alone = stages_of(loop, body, None)
     together = min((stages_of(loop, body, p) for p in _periods(loop, body)), key=lambda s: len(exchanges(loop, s)))
-    for members in sizes_of_teams if target.cooperative else [1]:
+    for members in sizes_of_teams if target.cooperative and not loop.running else [1]:
         stages = alone if members == 1 else together
         stagings = _stagings(stages, members, target, precision)
         if stagings is not None:
@@ -125,17 +127,14 @@ class _KernelWriter:
         with w.scope(f"for (i64 done = 0; done < {w.word(STEPS)}; done++)"):
             step = f"{w.size(self.loop.length - 1)} - done" if self.loop.reverse else "done"
             w.line(f"const i64 step = {step}, parity = step & 1;")
-            running = self.loop.running if members == 1 and self.loop.batch is None else None
-            if running:
+            if running := self.loop.running:
                 w.line("block_barrier();")
-                w.line(f"const bool over = !{w.element(running, ['0'] * len(running.shape))} && {w.word(MAY_STOP)};")
+                w.line(f"if (!{w.element(running, [])}) return;")
             for stage in self.kernel.stages:
                 meets = stage in self.kernel.exchanges
                 w.line(f"if (!team.exchange({members})) return;" if meets else "block_barrier();")
                 with w.scope():
                     self._stage(stage)
-            if running:
-                w.line("if (over) return;")
 
     def _column(self, period: int, index: str) -> str:
         if self.members == 1:

@@ -30,7 +30,7 @@ class Setting(NamedTuple):
     part: int = 0
 
 
-Word: TypeAlias = Dim | Pointer | Setting | Failure  # a Failure stands for its number
+Argument: TypeAlias = Dim | Pointer | Setting | Failure  # a Failure stands for its number
 
 
 def by_counter(dim: Dim, counters: Sequence[str]) -> tuple[Dim, dict[str, Dim]]:
@@ -45,7 +45,7 @@ class Writer:
 
     def __init__(self, counters: Mapping[str, str] | None = None) -> None:
         self.counters = counters or {}
-        self.words: dict[Word, str] = {}
+        self.words: dict[Argument, str] = {}
         self.locals: dict[Buffer, str] = {}
         self.lines: list[str] = []
         self.depth = 1
@@ -61,7 +61,7 @@ class Writer:
         self.depth -= 1
         self.line("}")
 
-    def word(self, word: Word) -> str:
+    def word(self, word: Argument) -> str:
         return "w." + self.words.setdefault(word, f"a{len(self.words)}")
 
     def size(self, dim: Dim) -> str:

@@ -1,0 +1,30 @@
+"""Everything that a backend plug-in needs. docs/backends.md shows one; the modules behind these names may move."""
+
+from graphc.compiler.evaluate import Evaluation
+from graphc.compiler.schedule import schedule
+from graphc.graph.variable import Variable, assign_together
+from graphc.graph.walk import nodes
+from graphc.primitives.matmul import MATMUL
+from graphc.program.arena import Lifetimes
+from graphc.program.program import ColumnKernel, HostCall, Item, Loop, Product, Program, RowKernel
+from graphc.runtime.backend import Compilation, Executor, Run
+
+__all__ = [
+    "MATMUL",
+    "ColumnKernel",
+    "Compilation",
+    "Evaluation",
+    "Executor",
+    "HostCall",
+    "Item",
+    "Lifetimes",
+    "Loop",
+    "Product",
+    "Program",
+    "RowKernel",
+    "Run",
+    "Variable",
+    "assign_together",
+    "nodes",
+    "schedule",
+]

@@ -1,0 +1,1 @@
+"""Objects that own variables: finding, naming and copying what they hold."""

@@ -1,0 +1,90 @@
+"""The random state: the seed, the place of the next random node, and the call counts of compiled functions."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from graphc.errors import GraphcError
+from graphc.graph.dtypes import INT64
+from graphc.graph.tensor import Tensor
+from graphc.graph.variable import Variable, lock
+from graphc.primitives import leaves
+
+
+class _Stream:
+    """All that `seed` resets."""
+
+    def __init__(self, seed: int) -> None:
+        self.counters: WeakValueDictionary[tuple[int, int], Variable] = WeakValueDictionary()  # by (seed, serial)
+        self.restart(seed)
+
+    def restart(self, seed: int) -> None:
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise GraphcError(f"a seed must be an integer that is not negative, but got {seed!r}")
+        self.seed = operator.index(seed)
+        self.place = 0  # of the next random node
+        self.host = np.random.default_rng(self.seed)
+        with lock:
+            for (declared, _), counter in self.counters.items():
+                counter.value = self.first_count(declared)
+
+    def first_count(self, declared: int) -> int:
+        """Where the call count starts for nodes that were declared under the seed `declared`."""
+        if declared == self.seed:
+            return 0
+        return int(np.random.SeedSequence([self.seed, declared]).generate_state(1, np.uint64)[0]) >> 2
+
+
+_stream = ContextVar("stream", default=_Stream(0))  # noqa: B039 (all threads share the default stream)
+
+
+def seed(n: int) -> None:
+    """Restart every later draw: initial values, new random nodes, and functions that are already compiled.
+
+    A process starts with seed 0.
+    """
+    _stream.get().restart(n)
+
+
+@contextmanager
+def private_seed(n: int) -> Iterator[None]:
+    """Declare and compile as after `seed(n)`, but leave the caller's random state alone."""
+    token = _stream.set(_Stream(n))
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
+def next_key() -> tuple[int, int]:
+    """The seed, and the 64 bits that tell a new random node from all others."""
+    stream = _stream.get()
+    entropy = np.random.SeedSequence(stream.seed, spawn_key=(stream.place,))
+    stream.place += 1
+    return stream.seed, int(entropy.generate_state(1, np.uint64).view(INT64)[0])
+
+
+def generator() -> np.random.Generator:
+    """The NumPy generator that `seed` resets, for layers' initial values."""
+    return _stream.get().host
+
+
+def bookmark() -> Callable[[], None]:
+    """A function that returns to this place, so that tracing something again declares the same draws."""
+    stream = _stream.get()
+    return functools.partial(setattr, stream, "place", stream.place)
+
+
+def call_counter(nodes: Iterable[Tensor]) -> Variable:
+    """A new count of calls for a function made of `nodes`. `seed` restarts it."""
+    stream, readers = _stream.get(), [node for node in nodes if node.op is leaves.CALL_COUNT]
+    declared = max(readers, key=lambda node: node.serial).attrs["seed"] if readers else stream.seed
+    counter = Variable(np.array(stream.first_count(declared), INT64), "random.calls", trainable=False)
+    with lock:
+        stream.counters[declared, counter.serial] = counter
+    return counter

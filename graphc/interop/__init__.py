@@ -1,0 +1,1 @@
+"""Taking models in from other libraries, and out to them."""
