@@ -55,7 +55,7 @@ NUMPY = types.SimpleNamespace(
     top_k=_top_k,
 )
 
-OPS = {name for name, value in vars(gx).items() if getattr(value, "__module__", "").startswith("graphc.ops")}
+OPS = {name for name, value in vars(gx).items() if re.fullmatch(r"graphc\.ops\.\w+", getattr(value, "__module__", ""))}
 
 RNG = np.random.default_rng(0)
 FLOATS = {
