@@ -14,6 +14,8 @@ from graphc.graph.tensor import Tensor
 
 _NO_ARGUMENTS: frozenset[Tensor] = frozenset()
 
+PRIMITIVES: dict[str, Primitive] = {}  # every primitive, by name
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Primitive:
@@ -36,11 +38,15 @@ class Primitive:
     expand: Callable[..., Tensor] | None = None
     binds: Callable[..., int] | None = None
 
+    def __post_init__(self) -> None:
+        if PRIMITIVES.setdefault(self.name, self) is not self:
+            raise GraphcError(f"there is a primitive called {self.name!r} already")
+
     def __repr__(self) -> str:
         return self.name
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Primitive:
-        return self  # primitives are told apart by identity
+    def __reduce__(self) -> tuple[Callable[[str], Primitive], tuple[str]]:
+        return named, (self.name,)  # primitives are told apart by identity, so a copy is the same object
 
     def __call__(self, *inputs: Tensor, **attrs: Any) -> Tensor:
         shape, dtype = self.infer(*inputs, **attrs)
@@ -56,6 +62,12 @@ class Primitive:
         if free and source is None:
             require_in_scope(node)
         return node
+
+
+def named(name: str) -> Primitive:
+    if name not in PRIMITIVES:
+        raise GraphcError(f"there is no primitive called {name!r}: import the module that defines it first")
+    return PRIMITIVES[name]
 
 
 def require_in_scope(tensor: Tensor) -> None:
