@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from graphc.graph.sizes import Dim
 from graphc.program.memory import Buffer
-from graphc.program.program import Item, accesses
+from graphc.program.program import Item
 
 _ALIGNMENT = 256
 
 
 def buffers_of(items: Iterable[Item]) -> list[Buffer]:
     """The buffers that `items` need room for in the arena."""
-    roots = dict.fromkeys(access.view.buffer.root for item in items for access in accesses(item))
+    roots = dict.fromkeys(access.view.buffer.root for item in items for access in item.accesses())
     return [buffer for buffer in roots if buffer.role in ("input", "output", "temporary")]
 
 

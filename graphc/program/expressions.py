@@ -90,9 +90,3 @@ def sweep_of(stores: Sequence[tuple[View, Expr]], combine: str | None = None, sh
     moved = None if shift is None else numbering.add_tree(shift)
     written = [Store(view, numbering.add_tree(expr), combine, moved) for view, expr in stores]
     return Sweep(stores[0][0].shape[-1], numbering.ops, written)
-
-
-def reshaped(sweep: Sweep, shape: Shape) -> Sweep | None:
-    """The same work over other axes, if every view allows it."""
-    changed = {view: new for view in set(sweep.views()) if (new := view.reshaped(shape)) is not None}
-    return sweep.with_views(changed.__getitem__, shape[-1]) if len(changed) == len(set(sweep.views())) else None

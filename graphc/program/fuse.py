@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from graphc.graph import sizes
 from graphc.graph.context import Source
 from graphc.graph.sizes import Shape
-from graphc.program.expressions import Numbering, reshaped
+from graphc.program.expressions import Numbering
 from graphc.program.memory import Buffer, View, row_pitch
-from graphc.program.program import Item, Op, RowKernel, Store, Sweep, accesses
+from graphc.program.program import Item, Op, RowKernel, Store, Sweep
 
 MAX_KERNEL_OPS = 400  # keeps native compile time linear in the size of the graph
 _LOOK_BACK = 6
@@ -84,7 +84,7 @@ class Block:
 
     def append(self, item: Item) -> None:
         self.items.append(item)
-        for access in accesses(item):
+        for access in item.accesses():
             if access.writes:
                 self.last_writer[access.view.buffer] = self.last_writer[access.view.buffer.root] = len(self.items) - 1
 
@@ -102,7 +102,7 @@ class Block:
 
     def _join(self, position: int, sweep: Sweep, source: Source, related: bool) -> bool:
         draft = self.drafts[position]
-        size = sum(len(each.ops) + len(each.stores) for each in draft.kernel.sweeps)
+        size = sum(each.size for each in draft.kernel.sweeps)
         fitted = _over_rows(sweep, draft.kernel.rows)
         if fitted is None or (size and size + len(sweep.ops) > MAX_KERNEL_OPS):
             return False
@@ -125,4 +125,4 @@ def _over_rows(sweep: Sweep, rows: Shape) -> Sweep | None:
     width, rest = sizes.split_multiples(sizes.product(shape), sizes.product(rows))
     if rest != 0 or (width != sweep.width and (sweep.stores[0].combine or (width != 1 and sweep.width != 1))):
         return None
-    return sweep if shape == (*rows, width) else reshaped(sweep, (*rows, width))
+    return sweep if shape == (*rows, width) else sweep.reshaped((*rows, width))

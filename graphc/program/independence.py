@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.program.memory import Buffer, View, row_pitch
-from graphc.program.program import Access, Item, Loop, RowKernel, accesses, kernels, row_shape
+from graphc.program.program import Access, Item, Loop, RowKernel, kernels
 
 
 class RowGroup:
@@ -18,9 +18,9 @@ class RowGroup:
 
     def admit(self, item: Item) -> bool:
         """Add `item` if the group stays independent."""
-        counts = [sizes.product(row_shape(kernel)) for kernel in kernels([item])]
+        counts = [sizes.product(kernel.row_shape) for kernel in kernels([item])]
         divisible = all(sizes.split_multiples(count, self.rows)[1] == 0 for count in counts)
-        return divisible and self._admit(accesses(item))
+        return divisible and self._admit(item.accesses())
 
     def _admit(self, new: Iterable[Access]) -> bool:
         pitches: dict[Buffer, set[Dim | None]] = {}
@@ -42,7 +42,7 @@ class RowGroup:
 def find_batch(loop: Loop) -> None:
     """Set `loop.batch`, if there is one. Kernels are rearranged to have it as their first axis."""
     candidates = [size for view, _ in loop.carries for size in view.shape[:-1] or view.shape]
-    candidates += [size for kernel in kernels(loop.body) for size in row_shape(kernel)[:1]]
+    candidates += [size for kernel in kernels(loop.body) for size in kernel.row_shape[:1]]
     for size in list(dict.fromkeys(size for size in candidates if size != 1))[:4]:
         for body in (loop.body, _with_first(loop.body, size)):
             group = RowGroup(size)

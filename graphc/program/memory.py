@@ -76,6 +76,11 @@ class View(NamedTuple):
         shape[axis], strides[axis] = size, strides[axis] * step
         return self.laid_out(tuple(shape), strides, start * self.strides[axis])
 
+    def in_pieces(self, axis: int, start: Dim, length: Dim, count: Dim) -> View:
+        """`count` consecutive slices of `length` along `axis`, from `start` on, stacked on a new first axis."""
+        piece = self.sliced(axis, start, 1, length)
+        return piece.laid_out((count, *piece.shape), (self.strides[axis] * length, *piece.strides))
+
     def at(self, position: Dim) -> View:
         return self.laid_out(self.shape[1:], self.strides[1:], position * self.strides[0])
 

@@ -4,32 +4,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from graphc.graph import sizes
-from graphc.program.expressions import reshaped
 from graphc.program.independence import find_batch
 from graphc.program.memory import Buffer, View, row_pitch
-from graphc.program.program import Item, Loop, Program, RowKernel, Sweep, accesses, kernels, users_of
+from graphc.program.program import Program, RowKernel, Sweep, kernels
 
 _LOCAL_BYTES = 128 * 1024  # for one kernel; locals live on a thread's stack
 
 
 def optimize(program: Program) -> None:
-    users = users_of(program)
-    for kernel in kernels([*program.compute, *program.commit]):
+    users = program.users()
+    for kernel in kernels(program.items):
         if isinstance(kernel, RowKernel):
             buffers = dict.fromkeys(store.view.buffer for sweep in kernel.sweeps for store in sweep.stores)
             private = [buffer for buffer in buffers if buffer.role == "temporary" and len(users[buffer]) == 1]
             _drop_unread(kernel, set(private))
             _make_local(kernel, private)
             _simplify_rows(kernel)
-    _find_batches(program.compute)
-
-
-def _find_batches(items: Sequence[Item]) -> None:
-    for item in items:
-        if isinstance(item, Loop):
-            _find_batches(item.body)
-            if not item.is_branch:
-                find_batch(item)
+    for loop in reversed([loop for item in program.compute for loop in item.loops()]):  # inner loops first
+        if not loop.is_branch:
+            find_batch(loop)
 
 
 def _drop_unread(kernel: RowKernel, private: set[Buffer]) -> None:
@@ -43,7 +36,7 @@ def _drop_unread(kernel: RowKernel, private: set[Buffer]) -> None:
 def _make_local(kernel: RowKernel, private: Sequence[Buffer]) -> None:
     """A buffer that later sweeps read needs room for only one row, which stays in the nearest cache."""
     views: dict[Buffer, list[View]] = defaultdict(list)
-    for access in accesses(kernel):
+    for access in kernel.accesses():
         views[access.view.buffer].append(access.view)
     lead, room = len(kernel.rows), _LOCAL_BYTES
     for buffer in filter(views.__contains__, private):
@@ -76,7 +69,7 @@ def _simplify_rows(kernel: RowKernel) -> None:
 def _try_shape(kernel: RowKernel, rows: sizes.Shape, widths: Sequence[sizes.Dim]) -> bool:
     changed: list[Sweep] = []
     for sweep, width in zip(kernel.sweeps, widths):
-        if (new := reshaped(sweep, (*rows, width))) is None:
+        if (new := sweep.reshaped((*rows, width))) is None:
             return False
         changed.append(new)
     kernel.rows, kernel.sweeps = rows, changed

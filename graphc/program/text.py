@@ -8,21 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from graphc.compiler.optimized import OptimizedGraph
 from graphc.graph import sizes
-from graphc.graph.sizes import Dim, Shape
 from graphc.program import arena
 from graphc.program.memory import Buffer, View
 from graphc.program.program import (
-    INTEGERS,
-    ColumnKernel,
-    HostCall,
     Item,
-    Kernel,
-    Loop,
-    Product,
     Program,
-    Sweep,
-    row_shape,
-    sweeps,
+    shape_text,
 )
 
 _WORTH_TELLING = {
@@ -46,47 +37,12 @@ class Explanation(str):
         return ""
 
 
-def _by(shape: Shape) -> str:
-    return " x ".join(f"({size})" if " " in str(size) else str(size) for size in shape) or "1"
-
-
-def title(item: Item) -> str:
-    if isinstance(item, Loop) and item.is_branch:
-        return "branch"
-    if isinstance(item, Loop):
-        rows = "" if item.batch is None else f", {item.batch} independent rows"
-        most = "" if item.running is None else "at most "
-        return f"loop {'back ' if item.reverse else ''}over {most}{item.length} steps{rows}"
-    if isinstance(item, Product):
-        batch = f"{_by(item.out.shape[:-2])} of " if len(item.out.shape) > 2 else ""
-        return f"product {batch}[{_by(item.a.shape[-2:])}] @ [{_by(item.b.shape[-2:])}]"
-    if isinstance(item, HostCall):
-        return "call to Python"
-    if isinstance(item, ColumnKernel):
-        kind = "reduce" if item.sweep.stores[0].shift is None else "write in place" if item.in_place else "scatter"
-        return f"{kind} {_by(item.reduced)} rows of {_by((*item.kept, item.sweep.width))}"
-    return f"kernel {_by(item.rows)} rows of {', '.join(str(sweep.width) for sweep in item.sweeps)}"
-
-
 def lines_of(item: Item) -> str:
     return ", ".join(map(str, sorted(item.sources)))
 
 
-def flops(item: Item) -> Dim:
-    """Floating-point operations in matrix products."""
-    if isinstance(item, Loop):
-        return item.length * sizes.total(map(flops, item.body))
-    return 2 * sizes.product(item.out.shape) * item.a.shape[-1] if isinstance(item, Product) else 0
-
-
-def elements(kernel: Kernel) -> Dim:
-    """Elementwise operations."""
-    rows = sizes.product(row_shape(kernel) + (kernel.reduced if isinstance(kernel, ColumnKernel) else ()))
-    return rows * sizes.total(sweep.width * (len(sweep.ops) + len(sweep.stores)) for sweep in sweeps(kernel))
-
-
 class _Printer:
-    def __init__(self, notes: Mapping[Loop, str]) -> None:
+    def __init__(self, notes: Mapping[Item, str]) -> None:
         self.notes = notes
         self.names: dict[Buffer, str] = {}
         self.used = Counter[str]()
@@ -102,22 +58,10 @@ class _Printer:
 
     def items(self, items: Sequence[Item], indent: str) -> Iterator[str]:
         for item in items:
-            yield f"{indent}{title(item)}    # {lines_of(item)}"
-            if isinstance(item, Loop):
-                yield from [f"{indent}  ({self.notes[item]})"] if item in self.notes else []
-                yield from self.items(item.body, indent + "  ")
-            elif isinstance(item, Product):
-                yield f"{indent}    {self.name(item.out)} = {self.name(item.a)} @ {self.name(item.b)}"
-            else:
-                yield from (f"{indent}    {self.sweep(sweep)}" for sweep in sweeps(item))
-
-    def sweep(self, sweep: Sweep) -> str:
-        work = Counter(op.name for op in sweep.ops if op.name not in ("load", "literal"))
-        work.update(f"{store.combine}-reduce" for store in sweep.stores if store.combine)
-        steps = ", ".join(name if count == 1 else f"{count} {name}" for name, count in work.items()) or "copy"
-        read = dict.fromkeys(self.name(op.detail) for op in sweep.loads() if op.detail.buffer is not INTEGERS)
-        written = dict.fromkeys(self.name(store.view) for store in sweep.stores)
-        return f"{', '.join(written)} = {{{steps}}}({', '.join(read)})"
+            yield f"{indent}{item.title()}    # {lines_of(item)}"
+            yield from [f"{indent}  ({self.notes[item]})"] if item in self.notes else []
+            yield from (f"{indent}    {line}" for line in item.statements(self.name))
+            yield from self.items(item.body, indent + "  ")
 
 
 def _rewrites(step: OptimizedGraph) -> Iterator[str]:
@@ -132,18 +76,18 @@ def _rewrites(step: OptimizedGraph) -> Iterator[str]:
 def describe(step: OptimizedGraph, program: Program, executor: object = None, code: bool = False) -> str:
     """An executor may have a method `notes`, which says how it runs each loop, and `source`, for its code."""
     printer = _Printer(getattr(executor, "notes", dict)())
-    buffers = arena.buffers_of([*program.compute, *program.commit])
+    buffers = arena.buffers_of(program.items)
     lines = [
-        "inputs: " + ", ".join(f"{printer.name(x)} {x.buffer.dtype}[{_by(x.shape)}]" for x in program.inputs),
+        "inputs: " + ", ".join(f"{printer.name(x)} {x.buffer.dtype}[{shape_text(x.shape)}]" for x in program.inputs),
         "rewrites:",
         *_rewrites(step),
-        f"FLOPs in products: {sizes.total(map(flops, program.compute))}",
+        f"FLOPs in products: {sizes.total(item.flops() for item in program.compute)}",
         f"bytes, before any are reused: {sizes.total(buffer.size * buffer.dtype.itemsize for buffer in buffers)}",
         "compute:",
         *printer.items(program.compute, "  "),
         "commit:",
         *printer.items(program.commit, "  "),
-        "outputs: " + ", ".join(f"{printer.name(y)} {y.buffer.dtype}[{_by(y.shape)}]" for y in program.outputs),
+        "outputs: " + ", ".join(f"{printer.name(y)} {y.buffer.dtype}[{shape_text(y.shape)}]" for y in program.outputs),
     ]
     if code:
         lines += ["generated code:", getattr(executor, "source", lambda: "none: this backend generates no code")()]

@@ -8,7 +8,7 @@ from typing import Any
 from graphc.errors import GraphcError
 from graphc.graph import sizes, variable
 from graphc.program import text
-from graphc.program.program import Item, Kernel, Loop
+from graphc.program.program import Item, kernels
 from graphc.runtime.backend import Compilation
 
 _SECONDS = 0.3
@@ -63,17 +63,17 @@ def measure(step: Compilation, executor: Any, bound: Mapping[str, int], arrays: 
                 target.value = value
     ticks = {kernel: count - warm_up[kernel] for kernel, count in read_ticks().items()}
     total, entries = max(sum(ticks.values()), 1), []
-    for kernel, repeats in _repeats([*step.program.compute, *step.program.commit], bound, 1):
-        share, flops = ticks[kernel] / total, repeats * sizes.evaluate(text.flops(kernel), bound)
+    runs = dict(_repeats(step.program.items, bound, 1))
+    for kernel in kernels(step.program.items):
+        repeats = runs[kernel]
+        share, flops = ticks[kernel] / total, repeats * sizes.evaluate(kernel.flops(), bound)
         rate = flops / (share * seconds) / 1e9 if flops and share else None
-        work = text.title(kernel) + (f", {repeats} times" if repeats > 1 else "")
+        work = kernel.title() + (f", {repeats} times" if repeats > 1 else "")
         entries.append(Entry(work, text.lines_of(kernel), share * seconds, share, rate))
     return Profile(seconds, sorted(entries, key=lambda entry: -entry.share))
 
 
-def _repeats(items: Sequence[Item], bound: Mapping[str, int], times: int) -> Iterator[tuple[Kernel, int]]:
+def _repeats(items: Sequence[Item], bound: Mapping[str, int], times: int) -> Iterator[tuple[Item, int]]:
     for item in items:
-        if isinstance(item, Loop):
-            yield from _repeats(item.body, bound, times * sizes.evaluate(item.length, bound))
-        else:
-            yield item, times
+        yield item, times
+        yield from _repeats(item.body, bound, times * sizes.evaluate(item.length, bound))

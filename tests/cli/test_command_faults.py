@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from fault_cases import TIME_LIMIT
 
 from charlm_helpers import TINY, rows, write
+from fault_cases import TIME_LIMIT
 from graphc.charlm import run
 
 MODULE = [sys.executable, "-m", "graphc"]

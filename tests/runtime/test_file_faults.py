@@ -5,10 +5,10 @@ import os
 import shutil
 import time
 
-import fault_cases as cases
 import numpy as np
 import pytest
 
+import fault_cases as cases
 import graphc as gx
 
 

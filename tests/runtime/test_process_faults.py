@@ -3,10 +3,10 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import fault_cases as cases
 import numpy as np
 import pytest
 
+import fault_cases as cases
 import graphc as gx
 
 on_the_cpu = pytest.mark.parametrize("name", ["numpy", "numba"])

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from graphc.primitives.elementwise import Failure
 from graphc.program import arena
 from graphc.program.memory import Buffer
-from graphc.program.program import ColumnKernel, HostCall, Item, Loop, Product, Program, RowKernel, accesses, kernels
+from graphc.program.program import ColumnKernel, HostCall, Item, Loop, Product, Program, RowKernel
 from graphc_backends import cache
 from graphc_backends.cupy import gemm
 from graphc_backends.cupy.gemm import LibraryProduct
@@ -69,30 +69,26 @@ class Code:
     def _nodes(self, items: Sequence[Item], commits: bool = False) -> list[Node]:
         grouping = Grouping[Node]()
         for item in items:
-            for part in gemm.lowered(item) if isinstance(item, Product) else [item]:
-                if isinstance(part, Loop):
-                    calls = any(isinstance(kernel, HostCall) for kernel in kernels([part]))
-                    grouping.add_other(self._repeat(part), None if calls else part)
-                elif isinstance(part, LibraryProduct):
-                    grouping.add_other(part, part.product)
-                elif isinstance(part, HostCall):
-                    grouping.add_other(part, None)  # it must see every check before it
-                else:
-                    for work in self._works(part):
-                        grouping.add_work(work)
+            self._add(item, grouping)
         return [self._group(each, commits) if isinstance(each, list) else each for each in grouping.result()]
 
-    def _works(self, kernel: RowKernel | ColumnKernel) -> list[Work]:
-        if isinstance(kernel, RowKernel):
-            works = [row_work(kernel)] if any(sweep.stores for sweep in kernel.sweeps) else []
-        elif 0 in kernel.target.shape:
-            works = []
-        elif kernel.in_place:
-            works = [column_work(kernel, self.target.processors * _THREADS_PER_PROCESSOR)]
-        else:
-            chunks = column_work(kernel, self.target.processors * _THREADS_PER_PROCESSOR)
-            works = [chunks, row_work(chunks.finish())]
-        return [work for work in works if work.units != 0]
+    def _add(self, item: Item | LibraryProduct, grouping: Grouping[Node]) -> None:
+        match item:
+            case Product():
+                for part in gemm.lowered(item):
+                    self._add(part, grouping)
+            case LibraryProduct():
+                grouping.add_other(item, item.product)
+            case Loop():
+                grouping.add_other(self._repeat(item), item)
+            case HostCall():
+                grouping.add_other(item, item)
+            case RowKernel() if any(sweep.stores for sweep in item.sweeps):
+                grouping.add_work(row_work(item))
+            case ColumnKernel() if 0 not in item.target.shape:
+                chunks = column_work(item, self.target.processors * _THREADS_PER_PROCESSOR)
+                grouping.add_work(chunks)
+                grouping.add_work(row_work(chunks.total))
 
     def _group(self, works: list[Work], commits: bool) -> Group:
         self.routines.append(self.module.side_by_side(works, commits))
@@ -123,4 +119,4 @@ def buffers_of(node: Node) -> Iterator[Buffer]:
         yield from (buffer for inner in node.body for buffer in buffers_of(inner))
     else:
         item = node.product if isinstance(node, LibraryProduct) else node
-        yield from (access.view.buffer.root for access in accesses(item))
+        yield from (access.view.buffer.root for access in item.accesses())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
-from graphc.program.program import Item, RowKernel, accesses, sweeps
+from graphc.program.program import Item
 from graphc_kernels.cuda.work import Work
 
 T = TypeVar("T")
@@ -15,10 +15,10 @@ _MOST_OPS = 400
 
 class _Footprint:
     def __init__(self, item: Item) -> None:
-        touched = [access for access in accesses(item) if access.view.buffer.role != "local"]
+        touched = [access for access in item.accesses() if access.view.buffer.role != "local"]
         self.reads = {access.view.buffer.root for access in touched if not access.writes}
         self.writes = {access.view.buffer.root for access in touched if access.writes}
-        self.writes_once = isinstance(item, RowKernel)  # two such kernels never write the same element
+        self.writes_once = item.kind == "rows"  # two such kernels never write the same element
 
     def must_follow(self, earlier: "_Footprint") -> bool:
         rewrites = self.writes & earlier.writes and not (self.writes_once and earlier.writes_once)
@@ -26,7 +26,7 @@ class _Footprint:
 
 
 def _ops(works: Iterable[Work]) -> int:
-    return sum(len(sweep.ops) + len(sweep.stores) for work in works for sweep in sweeps(work.kernel))
+    return sum(sweep.size for work in works for sweep in work.kernel.sweeps)
 
 
 class Grouping(Generic[T]):
@@ -46,6 +46,8 @@ class Grouping(Generic[T]):
         del self.waiting[:count]
 
     def add_work(self, work: Work) -> None:
+        if work.units == 0:
+            return
         footprint = _Footprint(work.kernel)
         later = self.waiting[self._needed(footprint) :]
         group = next((each for each in later if len(each) < _MOST_PARTS and _ops([*each, work]) <= _MOST_OPS), {})
@@ -55,9 +57,9 @@ class Grouping(Generic[T]):
         while sum(map(len, self.waiting)) > _MOST_WAITING:
             self._release(1)
 
-    def add_other(self, other: T, item: Item | None) -> None:
-        """`other` does the work of `item`. Without one, it waits for everything."""
-        self._release(len(self.waiting) if item is None else self._needed(_Footprint(item)))
+    def add_other(self, other: T, item: Item) -> None:
+        """`other` does the work of `item`. A call to the host waits for everything, so that it sees every check."""
+        self._release(len(self.waiting) if item.calls_host else self._needed(_Footprint(item)))
         self.done.append(other)
 
     def result(self) -> Sequence[list[Work] | T]:

@@ -8,7 +8,6 @@ import numpy as np
 
 from graphc.graph.dtypes import FLOAT32, Array
 from graphc.program.memory import Buffer
-from graphc.program.program import accesses
 from graphc.program.text import lines_of
 from graphc_backends import cache
 from graphc_backends.cupy import tiers
@@ -65,7 +64,7 @@ class SelfCheck:
         if repeat in self.tried or self._remember(key, False):
             return
         self.tried.add(repeat)
-        roots = (access.view.buffer.root for access in accesses(repeat.loop) if access.writes)
+        roots = (access.view.buffer.root for access in repeat.loop.accesses() if access.writes)
         before = {buffer: self._read(buffer) for buffer in {STATUS, *roots} if buffer.role != "local"}
         expected = self._outcome(self.plan.unrolled(repeat, counters, _STEPS), before)
         runs = (self._outcome(self.plan.persistent(repeat, counters, _STEPS), before) for _ in range(_RUNS))

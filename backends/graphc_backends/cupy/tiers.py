@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from graphc.graph.sizes import Dim
-from graphc.program.program import Product, kernels
-from graphc.program.text import elements, flops
+from graphc.program.program import kernels
 from graphc_backends.cupy.code import Repeat
 from graphc_kernels.cuda.persistent import Persistent
 from graphc_kernels.cuda.stages import ByWeights
@@ -29,8 +28,8 @@ def pays(repeat: Repeat, kernel: Persistent, target: Target, value: Callable[[Di
     """A persistent kernel saves launches, but a few wide rows leave most processors idle."""
     body = list(kernels(repeat.loop.body))
     staged = {stage.product for stage in kernel.stages if isinstance(stage, ByWeights)}
-    plain = sum(value(elements(each)) for each in body) / _OPS_PER_CYCLE
-    products = {each: value(flops(each)) for each in body if isinstance(each, Product)}
+    plain = sum(value(each.elementwise_ops()) for each in body) / _OPS_PER_CYCLE
+    products = {each: value(each.flops()) for each in repeat.loop.products()}
     launched = len(repeat.body) * _LAUNCH + (plain + sum(products.values()) / _FLOPS_PER_CYCLE) / target.processors
     rates = {each: _FLOPS_PER_CYCLE if each in staged else _UNSTAGED_FLOPS_PER_CYCLE for each in products}
     work = plain + sum(count / rates[each] for each, count in products.items())

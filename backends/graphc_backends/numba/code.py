@@ -9,7 +9,7 @@ from graphc.graph.variable import Variable
 from graphc.primitives.elementwise import Failure
 from graphc.program import arena
 from graphc.program.memory import Buffer
-from graphc.program.program import ColumnKernel, HostCall, Item, Product, Program, RowKernel, accesses, kernels
+from graphc.program.program import HostCall, Item, Program, kernels
 from graphc_backends.numba import costs
 from graphc_backends.numba.callbacks import Callback
 from graphc_backends.numba.native import Library
@@ -29,23 +29,22 @@ class Code:
         self.phases = Phases(program, self.tiling, threads)
         self.compute, self.commit = self.phases.split(program.compute), self.phases.split(program.commit)
         self.kernels += [part for parts in self.phases.parts.values() for part in parts]
-        self.loop_around = {item: loop for loop in self.phases.inside for item in loop.body}
-        scalar = list(filter(is_scalar, self.phases.inside))
+        self.loop_around = {item: loop for loop in self.phases.loops for item in loop.body}
+        scalar = list(filter(is_scalar, self.phases.loops))
         inlined = set(kernels(scalar))
-        written = [k for k in self.kernels if isinstance(k, RowKernel | ColumnKernel) and k not in inlined]
+        written = [k for k in self.kernels if k.sweeps and k not in inlined]
         writer = ModuleWriter(self.target)
         self.routines: dict[Item, Routine] = {
             item: writer.add(item, self.loop_around.get(item)) for item in (*written, *scalar)
         }
         self.text = writer.text()
         self.library = Library.of(self.text)
-        for kernel in self.kernels:
-            if isinstance(kernel, Product):
-                self.products(kernel.out.buffer.dtype)
+        for product in (product for kernel in self.kernels for product in kernel.products()):
+            self.products(product.out.buffer.dtype)
         self.cost = functools.cache(costs.cost)
         first, last = ([view.buffer for view in views] for views in (program.inputs, program.outputs))
         self.lifetimes = arena.Lifetimes([first, *map(self.phases.buffers, [*self.compute, *self.commit]), last])
-        used = {access.view.buffer for kernel in self.kernels for access in accesses(kernel)}
+        used = {access.view.buffer for kernel in self.kernels for access in kernel.accesses()}
         self.arrays = {buffer: _array_of(buffer) for buffer in used if buffer.role in ("variable", "constant")}
         self._prepare_checks()
         calls = [kernel for kernel in self.kernels if isinstance(kernel, HostCall)]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
-from graphc.program.program import ColumnKernel, Item, Kernel, Loop, Product, row_shape, sweeps
+from graphc.program.program import Item, Product, Sweep
 from graphc_kernels.cpu.products import TRANSPOSED_ROW_BLOCK
 from graphc_kernels.cpu.tiles import TILE_ROWS
 
@@ -17,23 +17,22 @@ _SLOW_OPS = {"exp": 12, "expm1": 12, "log": 20, "log1p": 25, "tanh": 15, "sigmoi
 _SLOW_OPS |= {"log2": 25, "log10": 25}
 
 
-def per_row(kernel: Kernel) -> Dim:
-    """In 32nds of a cycle."""
-    if isinstance(kernel, Product):
-        *batch, rows, columns = kernel.out.shape
-        return (rows if batch else 1) * kernel.a.shape[-1] * (columns + 8) * (kernel.out.buffer.dtype.itemsize // 4)
-    work = sizes.total(
-        (sweep.width + 16) * (sum(_SLOW_OPS.get(op.name, 1) for op in sweep.ops) + 3 * len(sweep.views()))
-        for sweep in sweeps(kernel)
-    )
-    return work * sizes.product(kernel.reduced) if isinstance(kernel, ColumnKernel) else work
-
-
 def cost(item: Item) -> Dim:
-    if isinstance(item, Loop):
+    """In 32nds of a cycle."""
+    if item.body:
         return item.length * sizes.total(map(cost, item.body))
-    rows = sizes.product(row_shape(item))
-    return (rows + (2 if isinstance(item, Product) else 0)) * per_row(item)  # reading an operand costs a few rows
+    per_row = sizes.total(map(_sweep_cost, item.sweeps))
+    return item.sweep_rows * per_row + sizes.total(map(_product_cost, item.products()))
+
+
+def _sweep_cost(sweep: Sweep) -> Dim:
+    return (sweep.width + 16) * (sum(_SLOW_OPS.get(op.name, 1) for op in sweep.ops) + 3 * len(sweep.views()))
+
+
+def _product_cost(product: Product) -> Dim:
+    *batch, rows, columns = product.out.shape
+    per_row = (rows if batch else 1) * product.a.shape[-1] * (columns + 8) * (product.out.buffer.dtype.itemsize // 4)
+    return (sizes.product(product.row_shape) + 2) * per_row  # reading an operand costs a few rows
 
 
 def cycles(item_cost: Dim, value: Callable[[Dim], int]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from graphc.graph import sizes
@@ -13,17 +13,11 @@ from graphc.program import arena
 from graphc.program.independence import RowGroup
 from graphc.program.memory import Buffer, View
 from graphc.program.program import (
-    ColumnKernel,
-    HostCall,
     Item,
     Kernel,
-    Loop,
     Product,
     Program,
-    accesses,
     kernels,
-    row_shape,
-    users_of,
 )
 from graphc_backends.numba import partials
 from graphc_kernels.cpu.tiles import Tiling
@@ -53,21 +47,23 @@ class Phase:
 
 def is_transposed(product: Product) -> bool:
     """Such as a weight's gradient: deep, and with both operands large."""
-    return len(product.out.shape) == 2 and product.a.strides[-1] != 1 and product.a.strides[-2] == 1
+    return not product.is_batched and product.a.strides[-1] != 1 and product.a.strides[-2] == 1
 
 
 def _writes(items: Sequence[Item]) -> set[Buffer]:
-    return {access.view.buffer.root for item in items for access in accesses(item) if access.writes}
+    return {access.view.buffer.root for item in items for access in item.accesses() if access.writes}
 
 
 class Phases:
     """The phases of the top level and of each loop's body."""
 
     def __init__(self, program: Program, tiling: Callable[[DType], Tiling], threads: int) -> None:
-        self.users = users_of(program)
+        self.users = program.users()
         self.tiling, self.threads = tiling, threads
-        self.pack_of: dict[Product, Pack] = {}
-        self.inside: dict[Loop, list[Phase]] = {}
+        self.pack_of: dict[Item, Pack] = {}
+        self.loops = [loop for item in program.items for loop in item.loops()]
+        self.transposed = {product for item in program.items for product in item.products() if is_transposed(product)}
+        self.inside: dict[Item, list[Phase]] = {}  # the phases of each loop's body
         self.parts: dict[Item, list[Kernel]] = {}  # another way to run the first item of a phase
 
     def split(self, items: Sequence[Item], by_rows: bool = False) -> list[Phase]:
@@ -78,8 +74,8 @@ class Phases:
             needs[item], written = self._packs_for(item, packs), _writes([item])
             packs = {source: pack for source, pack in packs.items() if source.buffer not in written}  # now stale
         done: set[Pack] = set()
-        for loop in (item for item in items if isinstance(item, Loop)):
-            self.inside[loop] = self.split(loop.body, by_rows or loop.batch is not None)
+        for loop in filter(set(self.loops).__contains__, items):
+            self.inside[loop] = self.split(loop.body, by_rows or loop.independent_rows is not None)
         phases, waiting = [], deque(items)
         while waiting:
             phase = self._grow(waiting)
@@ -95,12 +91,12 @@ class Phases:
     def _grow(self, waiting: deque[Item]) -> Phase:
         """A phase from the first item and those that can join it, which may overtake a few that cannot."""
         first = waiting.popleft()
-        phase, overtaken = Phase([first], _new_group(first)), list[Item]()
+        phase, overtaken = Phase([first], self._new_group(first)), list[Item]()
         unknown: set[Buffer] = set()
         while phase.group is not None and waiting and len(overtaken) <= _MOST_OVERTAKEN:
             item = waiting.popleft()
-            ready = unknown.isdisjoint(access.view.buffer.root for access in accesses(item))
-            if ready and _can_share(item) and phase.group.admit(item):
+            ready = unknown.isdisjoint(access.view.buffer.root for access in item.accesses())
+            if ready and self._rows_of(item) is not None and phase.group.admit(item):
                 phase.items.append(item)
             else:
                 overtaken.append(item)
@@ -108,10 +104,20 @@ class Phases:
         waiting.extendleft(reversed(overtaken))
         return phase
 
+    def _rows_of(self, item: Item) -> Dim | None:
+        """The rows by which threads may share an item. A transposed product is shared by blocks instead."""
+        return None if item in self.transposed else item.independent_rows
+
+    def _new_group(self, item: Item) -> RowGroup | None:
+        if (rows := self._rows_of(item)) is None:
+            return None
+        group = RowGroup(rows)
+        return group if group.admit(item) else None
+
     def _offer_parts(self, phase: Phase) -> None:
         first = phase.items[0]
-        pack = self.pack_of.get(first) if isinstance(first, Product) else None
-        if isinstance(first, Loop) or (pack and pack.repeated):  # parts would not use the packed copy
+        pack = self.pack_of.get(first)
+        if pack and pack.repeated:  # parts would not use the packed copy
             return
         if phase.group is None or partials.applies_deep_weights(first):
             self.parts[first] = partials.in_parts(first, self.threads)
@@ -127,8 +133,11 @@ class Phases:
 
     def _packs_for(self, item: Item, packs: dict[View, Pack]) -> list[Pack]:
         """Each operand is packed at the outermost level where it is known."""
-        needed = []
-        for product, steps in _products(item, set()):
+        needed, loops = [], item.loops()
+        if loops and loops[0].is_branch:  # it packs only if it is taken
+            return []
+        steps = {counter for loop in loops for counter in (loop.step, loop.parity)}
+        for product in item.products():
             source, repeated = product.b.resolved(), product is not item
             varies = repeated and (sizes.names(source.offset) & steps or source.buffer in _writes([item]))
             if product in self.pack_of or varies or len(source.shape) > 2 or (is_transposed(product) and not repeated):
@@ -147,13 +156,13 @@ class Phases:
 
     def buffers(self, phase: Phase) -> list[Buffer]:
         """All that a phase needs at once. Threads may be at different items of it, so none can be reused inside."""
-        packs = [self.pack_of[k] for k in kernels(phase.items) if isinstance(k, Product) and k in self.pack_of]
+        packs = [self.pack_of[k] for k in kernels(phase.items) if k in self.pack_of]
         parts = [part for kernel in kernels(phase.items) for part in self.parts.get(kernel, ())]
         return [*arena.buffers_of([*phase.items, *parts]), *(pack.packed for pack in packs)]
 
     def work_for(self, program: Program) -> dict[Kernel, list[object]]:
         """All that may run on behalf of each kernel."""
-        every = kernels([*program.compute, *program.commit])
+        every = kernels(program.items)
         work: dict[Kernel, list[object]] = {kernel: [kernel, *self.parts.get(kernel, ())] for kernel in every}
         for pack in dict.fromkeys(self.pack_of.values()):
             work[pack.users[0]].append(pack)
@@ -161,29 +170,5 @@ class Phases:
 
     def packs_within(self, item: Item) -> bool:
         """Whether a loop packs in its body. All threads would write the copy, so they cannot each run it."""
-        phases = self.inside[item] if isinstance(item, Loop) else []
+        phases = self.inside.get(item, [])
         return any(phase.packs or any(map(self.packs_within, phase.items)) for phase in phases)
-
-
-def _products(item: Item, steps: set[str]) -> Iterator[tuple[Product, set[str]]]:
-    if isinstance(item, Product):
-        yield item, steps
-    elif isinstance(item, Loop) and (steps or not item.is_branch):  # a lone branch packs only if it is taken
-        for inner in item.body:
-            yield from _products(inner, steps | {item.step, item.parity})
-
-
-def _can_share(item: Item) -> bool:
-    if isinstance(item, Product):
-        return not is_transposed(item)
-    if isinstance(item, ColumnKernel):
-        return bool(item.kept) and not item.in_place
-    return item.batch is not None if isinstance(item, Loop) else not isinstance(item, HostCall)
-
-
-def _new_group(item: Item) -> RowGroup | None:
-    rows = item.batch if isinstance(item, Loop) else sizes.product(row_shape(item))
-    if rows is None or not _can_share(item):
-        return None
-    group = RowGroup(rows)
-    return group if group.admit(item) else None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
 from graphc.program.memory import Buffer
-from graphc.program.program import HostCall, Item, Loop, Product, kernels
+from graphc.program.program import HostCall, Item, Loop, Product
 from graphc_backends.numba import costs, opcodes, partials
 from graphc_backends.numba.assembler import Assembler
 from graphc_backends.numba.phases import Pack, Phase
@@ -59,10 +59,9 @@ class PlanWriter:
                 self.give_each_thread(phase, rows, grain, tasks)
             if tasks:
                 with self.out.shared(rows, grain, tasks, self.threads):
-                    self.by_rows(phase.items, rows if tasks > 1 else 1)
+                    self.items(phase.items, rows if tasks > 1 else 1)
             else:
-                for item in phase.items:
-                    self.alone(item)
+                self.items(phase.items)
 
     def after_parts(self, phase: Phase) -> Phase:
         """If its first item is best cut along its sum, do the parts, and give the phase that adds them up."""
@@ -71,8 +70,7 @@ class PlanWriter:
         # This choice changes the order of a sum, so it must not depend on how many threads the plan uses.
         if not parts or not partials.is_worthwhile(first, self.code.threads, self.value):
             return phase
-        for part in parts[:-1]:
-            self.alone(part)
+        self.items(parts[:-1])
         return dataclasses.replace(phase, items=[parts[-1], *rest])
 
     def cycles(self, items: Sequence[Item]) -> int:
@@ -82,7 +80,7 @@ class PlanWriter:
         """If each kernel is shared out on its own, at every step."""
         return sum(
             self.value(item.length) * self.cycles_alone(item.body)
-            if isinstance(item, Loop)
+            if item.body
             else costs.cycles_when_shared(self.cycles([item]), self.threads)
             for item in items
         )
@@ -93,13 +91,13 @@ class PlanWriter:
             return 0, 0, 0
         rows, work = self.value(phase.group.rows), self.cycles(phase.items)
         threads = costs.useful_threads(work, self.threads)
-        products = [k for k in kernels(phase.items) if isinstance(k, Product) and len(k.out.shape) == 2]
+        products = [product for item in phase.items for product in item.products() if not product.is_batched]
         if not products:
             return rows, 1, 0 if rows < threads else costs.task_count(work, threads, rows)
         each = max(1, min(self.value(product.out.shape[0]) for product in products) // rows)  # such as a sample's steps
         if not (threads := self.threads_by_rows(phase.items, products, rows, each)):
             return 0, 0, 0
-        if any(isinstance(item, Loop) for item in phase.items):
+        if any(item.body for item in phase.items):
             return rows, 1, threads
         most = threads if rows * each <= costs.FEW_ROWS * threads else rows // math.ceil(8 * TILE_ROWS / each)
         tasks = costs.task_count(work, threads, most)
@@ -110,35 +108,42 @@ class PlanWriter:
         work, weights = self.cycles(items), sum(map(self.products.weight_bytes, products))
         threads = costs.useful_threads(work, self.threads)
         # Every thread reads all the weights. Outside a loop it may also have to pack them.
-        tiles = 3 if any(isinstance(item, Loop) for item in items) else 8
+        tiles = 3 if any(item.body for item in items) else 8
         least = tiles * TILE_ROWS if weights > costs.CACHED_BYTES else 2
         if threads == 1 or rows >= threads * least:
             return threads
         share = max(math.ceil(rows / threads), least / each)
         return min(threads, math.ceil(rows / share)) if work * share < rows * self.cycles_alone(items) else 0
 
-    def by_rows(self, items: Sequence[Item], rows: int) -> None:
+    def items(self, items: Sequence[Item], rows: int | None = None) -> None:
+        """Plan each item: as part of a phase that is cut into `rows`, or else shared out on its own."""
         for item in items:
-            if isinstance(item, Loop):
-                with self.out.repeated(item):
-                    self.by_rows(item.body, rows)
-            else:
-                function, words, units = self.routine(item)
-                self.out.call(item, function, words, units // rows)
+            match item:
+                case Loop() if rows is not None:
+                    with self.out.repeated(item):
+                        self.items(item.body, rows)
+                case Loop() if item in self.code.routines:
+                    self.out.call(item.body[0], *self.routine(item))
+                case Loop():
+                    with self.out.repeated(item):
+                        self.phases(self.code.phases.inside[item])
+                case Product():
+                    threads = costs.useful_threads(self.cycles([item]), self.threads) if rows is None else None
+                    self.kernel(item, self.products.multiply(item, threads), rows, math.inf)
+                case HostCall():
+                    callback = self.code.callbacks[item]
+                    self.out.call(item, callback.address, callback.words, 1)
+                case _:
+                    self.kernel(item, self.routine(item), rows, self.threads)
 
-    def alone(self, item: Item) -> None:
-        if isinstance(item, Loop) and item in self.code.routines:
-            self.out.call(item.body[0], *self.routine(item))
+    def kernel(self, kernel: Item, invocation: Invocation, rows: int | None, most_tasks: float) -> None:
+        function, words, units = invocation
+        if rows is not None:
+            self.out.call(kernel, function, words, units // rows)
             return
-        if isinstance(item, Loop):
-            with self.out.repeated(item):
-                self.phases(self.code.phases.inside[item])
-            return
-        work = self.cycles([item])
-        function, words, units = self.routine(item, costs.useful_threads(work, self.threads))
         grain = 16 if units > 256 * self.threads else 1  # threads should not share a cache line
-        most = units // grain if isinstance(item, Product) else min(units // grain, self.threads)
-        self.spread(item, function, words, units, grain, costs.task_count(work, self.threads, most))
+        tasks = costs.task_count(self.cycles([kernel]), self.threads, int(min(units // grain, most_tasks)))
+        self.spread(kernel, function, words, units, grain, tasks)
 
     def spread(
         self, owner: object, function: int, words: Sequence[Argument], units: int, grain: int, tasks: int
@@ -146,11 +151,7 @@ class PlanWriter:
         with self.out.shared(units, grain, tasks, self.threads):
             self.out.call(owner, function, words, 1 if tasks > 1 else units)
 
-    def routine(self, kernel: Item, threads: int | None = None) -> Invocation:
-        if isinstance(kernel, Product):
-            return self.products.multiply(kernel, threads)
-        if isinstance(kernel, HostCall):
-            return self.code.callbacks[kernel].address, self.code.callbacks[kernel].words, 1
+    def routine(self, kernel: Item) -> Invocation:
         routine = self.code.routines[kernel]
         return self.code.library.address(routine.name), routine.words, self.value(routine.units)
 

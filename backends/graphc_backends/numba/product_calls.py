@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
-from graphc.program.program import Product, kernels
+from graphc.program.program import Product
 from graphc_backends.numba import costs
 from graphc_backends.numba.phases import Pack
 from graphc_kernels.cpu.kernel_args import Address, Argument
@@ -76,7 +76,7 @@ class ProductCalls:
     def backwards(self, product: Product) -> Dim:
         """A loop's only weights, if they outgrow the cache, are read to and fro: each step starts on what is in it."""
         loop = self.code.loop_around.get(product)
-        if loop is None or sum(isinstance(kernel, Product) for kernel in kernels([loop])) > 1:
+        if loop is None or len(loop.products()) > 1:
             return 0
         return sizes.named(loop.parity) if self.weight_bytes(product) > costs.CACHED_BYTES else 0
 

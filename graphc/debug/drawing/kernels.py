@@ -7,9 +7,10 @@ from collections.abc import Hashable, Sequence
 from graphc.debug.drawing.canvas import Canvas, Drawing
 from graphc.program import text
 from graphc.program.memory import Buffer
-from graphc.program.program import HostCall, Item, Kernel, Loop, Product, accesses, kernels, sweeps
+from graphc.program.program import Item, Kernel, Loop, kernels
 from graphc.runtime.function import Function
 
+_STYLES = {"product": "product", "host call": "special"}
 _WIDEST_COMMIT = 8  # its kernels stand side by side, so more than these become one box
 
 
@@ -17,16 +18,14 @@ def picture(function: Function) -> Drawing:
     return _Painter(function).canvas.finished()
 
 
-def _roots(kernel: Kernel, writes: bool) -> list[Buffer]:
-    return [access.view.buffer.root for access in accesses(kernel) if access.writes == writes]
+def _roots(kernel: Item, writes: bool) -> list[Buffer]:
+    return [access.view.buffer.root for access in kernel.accesses() if access.writes == writes]
 
 
-def _work(kernel: Kernel) -> str:
-    passes = sweeps(kernel)
-    work = Counter(op.name for sweep in passes for op in sweep.ops if op.name not in ("load", "literal"))
-    work.update(f"{store.combine}-reduce" for sweep in passes for store in sweep.stores if store.combine)
+def _work(kernel: Item) -> str:
+    work = sum((sweep.work() for sweep in kernel.sweeps), Counter[str]())
     listed = ", ".join(name if count == 1 else f"{name}×{count}" for name, count in work.most_common())
-    return listed or ("copy" if passes else "")
+    return listed or ("copy" if kernel.sweeps else "")
 
 
 class _Painter:
@@ -68,7 +67,7 @@ class _Painter:
         for kernel in items:
             self.connect(kernel, "commit")
 
-    def connect(self, kernel: Kernel, box: Hashable) -> None:
+    def connect(self, kernel: Item, box: Hashable) -> None:
         for root in _roots(kernel, writes=False):
             for writer in self.writers[root]:
                 self.canvas.arrow(writer, box)
@@ -80,24 +79,24 @@ class _Painter:
             else:
                 self.kernel(item)
 
-    def kernel(self, kernel: Kernel) -> None:
+    def kernel(self, kernel: Item) -> None:
         written = dict.fromkeys(_roots(kernel, writes=True))
         updated = ", ".join(self.names[root] for root in written if root in self.names)
         notes = [_work(kernel), updated and f"updates {updated}", text.lines_of(kernel)]
-        kind = "product" if isinstance(kernel, Product) else "special" if isinstance(kernel, HostCall) else "plain"
+        kind = _STYLES.get(kernel.kind, "plain")
         lines = [line for note in notes for line in textwrap.wrap(note, 48, break_on_hyphens=False)]
-        self.canvas.box(kernel, "variable" if updated else kind, text.title(kernel), *lines)
+        self.canvas.box(kernel, "variable" if updated else kind, kernel.title(), *lines)
         self.connect(kernel, kernel)
         for root in written.keys() - self.names.keys():
             self.writers[root].append(kernel)
 
     def loop(self, loop: Loop) -> None:
-        with self.canvas.frame(text.title(loop), text.lines_of(loop)):
+        with self.canvas.frame(loop.title(), text.lines_of(loop)):
             self.items(loop.body)
         body: dict[Hashable, int] = {kernel: place for place, kernel in enumerate(kernels(loop.body))}
         carried = {read.buffer for read, _ in loop.carries}
         for place, kernel in enumerate(kernels(loop.body)):
-            for buffer in (access.view.buffer for access in accesses(kernel) if access.view.buffer in carried):
+            for buffer in (access.view.buffer for access in kernel.accesses() if access.view.buffer in carried):
                 for writer in self.writers[buffer.root]:
                     if body.get(writer, -1) >= place:
                         self.canvas.arrow(writer, kernel, back=True)

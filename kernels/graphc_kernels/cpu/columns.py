@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from graphc.graph import sizes
-from graphc.graph.sizes import Dim, Shape
+from graphc.graph.sizes import Dim
 from graphc.primitives.reductions import identity
-from graphc.program.expressions import reshaped
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, Op, Store, Sweep
 from graphc_kernels.cpu.ir import Value
@@ -23,9 +22,9 @@ def write_columns(words: KernelArgs, target: Target, kernel: ColumnKernel) -> Di
     f, width = words.function, kernel.sweep.width
     _, begin, end, _ = f.parameters
     units = (width + _COLUMNS_PER_UNIT - 1) // _COLUMNS_PER_UNIT
-    reduced, sweep = _merged_rows(kernel)
+    reduced, sweep = kernel.flattened()
     sums, dtype, (store,) = kernel.target, kernel.target.buffer.dtype, sweep.stores
-    start = Op("literal", dtype, (), 0 if kernel.in_place else identity(str(store.combine), dtype))
+    start = Op("literal", dtype, (), 0 if kernel.in_place else identity(kernel.combine, dtype))
     if store.shift is None and isinstance(width, int) and width <= _WIDEST_LOCAL_SUM:
         row = View.whole(Buffer("local", dtype, width), (width,))
         sums, sweep = (
@@ -51,9 +50,3 @@ def write_columns(words: KernelArgs, target: Target, kernel: ColumnKernel) -> Di
 
 def _filling(view: View, value: Op) -> Sweep:
     return Sweep(view.shape[-1], [value], [Store(view, 0)])
-
-
-def _merged_rows(kernel: ColumnKernel) -> tuple[Shape, Sweep]:
-    rows = (sizes.product(kernel.reduced),)
-    merged = reshaped(kernel.sweep, (*kernel.kept, *rows, kernel.sweep.width))
-    return (kernel.reduced, kernel.sweep) if merged is None else (rows, merged)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graphc.graph.sizes import Dim
-from graphc.program.program import ColumnKernel, Loop, RowKernel
+from graphc.program.program import ColumnKernel, Item, Loop, RowKernel
 from graphc_kernels.cpu import ir, scalar_loops
 from graphc_kernels.cpu.columns import write_columns
 from graphc_kernels.cpu.ir import I64, POINTER, Function
@@ -30,15 +30,16 @@ class ModuleWriter:
         self.functions = [_reporter()]
         self.definitions = [self.functions[0].definition("report", "internal")]
 
-    def add(self, item: RowKernel | ColumnKernel | Loop, around: Loop | None) -> Routine:
+    def add(self, item: Item, around: Loop | None) -> Routine:
         """A loop must be one of scalar work."""
         words = KernelArgs(ir.entry_point(), around)
-        if isinstance(item, Loop):
-            units: Dim = scalar_loops.write_loop(words, self.target, item)
-        elif isinstance(item, RowKernel):
-            units = write_rows(words, self.target, item)
-        else:
-            units = write_columns(words, self.target, item)
+        match item:
+            case Loop():
+                units: Dim = scalar_loops.write_loop(words, self.target, item)
+            case RowKernel():
+                units = write_rows(words, self.target, item)
+            case ColumnKernel():
+                units = write_columns(words, self.target, item)
         code = words.function.definition("")
         if code not in self.names:
             self.names[code] = f"kernel{len(self.names)}"

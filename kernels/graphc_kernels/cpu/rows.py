@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
-from graphc.program.expressions import reshaped
 from graphc.program.program import RowKernel, Sweep
 from graphc_kernels.cpu import ir, transposes
 from graphc_kernels.cpu.ir import Value
@@ -22,7 +21,7 @@ _BLOCK_BYTES = 24 * 1024  # of locals, which must stay in the first cache
 def _as_one_row(kernel: RowKernel) -> Sweep | None:
     """Plain elementwise work on contiguous rows needs no row loop, and wastes no lanes on short rows."""
     count = sizes.product(kernel.rows) * kernel.sweeps[0].width
-    return reshaped(kernel.sweeps[0], (count,)) if kernel.is_plain and kernel.rows and count != 1 else None
+    return kernel.sweeps[0].reshaped((count,)) if kernel.is_plain and kernel.rows and count != 1 else None
 
 
 def write_rows(words: KernelArgs, target: Target, kernel: RowKernel) -> Dim:

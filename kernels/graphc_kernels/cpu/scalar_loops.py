@@ -1,6 +1,6 @@
 """Loops of scalar work, such as a running sum. A call for each step would take ten times as long as the step."""
 
-from graphc.program.program import Loop, RowKernel, Sweep, kernels, sweeps
+from graphc.program.program import Loop, RowKernel, Sweep
 from graphc_kernels.cpu.ir import Cell, Value
 from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.sweep import SweepWriter
@@ -16,7 +16,7 @@ def is_scalar(loop: Loop) -> bool:
 
 def write_loop(words: KernelArgs, target: Target, loop: Loop) -> int:
     """All steps, as one unit of work. What a step leaves for the next is stored as usual, but read from a register."""
-    f, length, (sweep,) = words.function, words.size(loop.length), sweeps(next(kernels([loop])))
+    f, length, (sweep,) = words.function, words.size(loop.length), loop.body[0].sweeps
 
     def writer_at(count: Value) -> SweepWriter:
         step = length - 1 - count if loop.reverse else count

@@ -6,9 +6,9 @@ Tall inputs are cut into chunks of rows, each with a result of its own, and a se
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.reductions import identity
-from graphc.program.expressions import load, reshaped, sweep_of
 from graphc.program.memory import Buffer, View
-from graphc.program.program import ColumnKernel, RowKernel, Store, Sweep
+from graphc.program.program import ColumnKernel, Store, Sweep
+from graphc.program.split_reductions import partial_results
 from graphc_kernels.cuda.elements import Element, combined
 from graphc_kernels.cuda.scalars import TYPES, literal
 from graphc_kernels.cuda.target import THREADS, WARP
@@ -21,7 +21,7 @@ _TILE = 4 * WARP  # the columns that a warp scatters
 
 def column_work(kernel: ColumnKernel, threads: int) -> "Reduction | Scatter":
     """Work for about so many threads. With 0, rows are not cut into chunks."""
-    return (Reduction if kernel.sweep.stores[0].shift is None else Scatter)(kernel, threads)
+    return (Scatter if kernel.scatters else Reduction)(kernel, threads)
 
 
 def _between_one_and(wanted: Dim, limit: Dim) -> Dim:
@@ -29,7 +29,7 @@ def _between_one_and(wanted: Dim, limit: Dim) -> Dim:
 
 
 class _Chunked:
-    """`partial` has a leading axis of chunks. With only one, the result goes straight to the target."""
+    """`partial` has a leading axis of chunks. `total` combines them. A single one goes straight to the target."""
 
     scratch_bytes = 0
 
@@ -37,17 +37,9 @@ class _Chunked:
         self.kernel, self.chunks, self.store = kernel, chunks, kernel.sweep.stores[0]
         self.rows, self.size = sizes.product(kernel.reduced), sizes.product(kernel.target.shape)
         dtype = kernel.target.buffer.dtype
-        self.identity = literal(0 if kernel.in_place else identity(str(self.store.combine), dtype), dtype)
-        room = chunks * self.size * sizes.smaller(chunks - 1, 1)
-        self.partial = View.whole(Buffer("temporary", dtype, room), (chunks, self.size))
-        merged = reshaped(kernel.sweep, (*kernel.kept, self.rows, kernel.sweep.width))
-        self.sweep, self.reduced = (merged, (self.rows,)) if merged else (kernel.sweep, kernel.reduced)
-
-    def finish(self) -> RowKernel:
-        """The kernel that combines the chunks. It has no rows when there is only one."""
-        shape = (self.size * sizes.smaller(self.chunks - 1, 1), self.chunks)
-        parts, target = self.partial.laid_out(shape, (1, self.size)), self.kernel.target.laid_out(shape, (1, 0))
-        return RowKernel(shape[:1], [sweep_of([(target, load(parts))], self.store.combine)], self.kernel.sources)
+        self.identity = literal(0 if kernel.in_place else identity(kernel.combine, dtype), dtype)
+        self.partial, self.total = partial_results(kernel, chunks)
+        self.reduced, self.sweep = kernel.flattened()
 
     def declare_result(self, w: Writer) -> View:
         """This chunk's result, laid out as the target."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from graphc.program.memory import View
-from graphc.program.program import ColumnKernel, Item, RowKernel, Sweep
+from graphc.program.program import Item, RowKernel, Sweep
+from graphc.program.split_reductions import as_column_reduction
 from graphc_kernels.cuda.rows import with_locals_within
 
 _LONG = 16384
@@ -18,10 +18,6 @@ def _is_long(sweep: Sweep) -> bool:
     return not isinstance(sweep.width, int) or sweep.width > _LONG
 
 
-def _as_column(view: View) -> View:
-    return view.laid_out((*view.shape, 1), (*view.strides, 0))
-
-
 def _parts(kernel: RowKernel) -> Iterator[Item]:
     if kernel.rows or not any(map(_is_long, kernel.sweeps)):
         yield kernel
@@ -30,6 +26,4 @@ def _parts(kernel: RowKernel) -> Iterator[Item]:
         sums = [store for store in sweep.stores if store.combine and _is_long(sweep)]
         rest = [store for store in sweep.stores if store not in sums]
         yield RowKernel((), [Sweep(sweep.width, sweep.ops, rest)], kernel.sources)
-        for store in sums:
-            column = Sweep(sweep.width, sweep.ops, [store]).with_views(_as_column, 1)
-            yield ColumnKernel((), (sweep.width,), column, store.view.laid_out((1, 1), (0, 0)), kernel.sources)
+        yield from (as_column_reduction(kernel, sweep, store) for store in sums)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from graphc.graph import sizes
 from graphc.graph.dtypes import INT32
 from graphc.program.memory import Buffer
-from graphc.program.program import HostCall, Loop, RowKernel, sweeps
+from graphc.program.program import Loop
 from graphc_kernels.cuda import staging
 from graphc_kernels.cuda.elements import Element
 from graphc_kernels.cuda.module import DECLARE_SCRATCH, Module, Routine
@@ -15,7 +15,6 @@ from graphc_kernels.cuda.stages import (
     ByColumns,
     ByRows,
     ByWeights,
-    DeviceKernel,
     Stage,
     exchanges,
     has_whole_rows,
@@ -62,16 +61,15 @@ class Persistent:
 
 def design(loop: Loop, target: Target, precision: str) -> Persistent | str:
     """The kernel with the smallest teams that can hold the weights, or why there is none."""
-    body = [item for item in loop.body if not isinstance(item, Loop | HostCall)]
-    if len(body) < len(loop.body):
-        return "it holds another loop" if any(isinstance(item, Loop) for item in loop.body) else "it calls Python"
-    if sum(len(sweep.ops) + len(sweep.stores) for kernel in body for sweep in sweeps(kernel)) > _MOST_OPS:
+    if len(loop.loops()) > 1 or loop.calls_host:
+        return "it holds another loop" if len(loop.loops()) > 1 else "it calls Python"
+    if sum(sweep.size for kernel in loop.body for sweep in kernel.sweeps) > _MOST_OPS:
         return "its body is too long for one kernel"
     if loop.running and (loop.is_branch or loop.batch is not None):
         return "the host tests its condition"
     sizes_of_teams = sorted({min(1 << bits, target.processors) for bits in range(target.processors.bit_length() + 1)})
-    alone = stages_of(loop, body, None)
-    together = min((stages_of(loop, body, p) for p in _periods(loop, body)), key=lambda s: len(exchanges(loop, s)))
+    alone = stages_of(loop, None)
+    together = min((stages_of(loop, p) for p in _periods(loop)), key=lambda s: len(exchanges(loop, s)))
     for members in sizes_of_teams if target.cooperative and not loop.running else [1]:
         stages = alone if members == 1 else together
         stagings = _stagings(stages, members, target, precision)
@@ -84,9 +82,9 @@ def design(loop: Loop, target: Target, precision: str) -> Persistent | str:
     return "its weights do not fit on chip"
 
 
-def _periods(loop: Loop, body: Sequence[DeviceKernel]) -> list[int | None]:
-    widths = [sweep.width for kernel in body if isinstance(kernel, RowKernel) for sweep in plain_sweeps(loop, kernel)]
-    widths += [product.b.shape[1] for product in staged_products(loop, body)]
+def _periods(loop: Loop) -> list[int | None]:
+    widths = [sweep.width for kernel in loop.body for sweep in plain_sweeps(loop, kernel)]
+    widths += [product.b.shape[1] for product in staged_products(loop)]
     return [*sorted({each for each in widths if isinstance(each, int) and each >= _LEAST_PERIOD}, reverse=True), None]
 
 

@@ -6,9 +6,9 @@ from graphc.graph import sizes
 from graphc.graph.dtypes import FLOAT32, FLOAT64, DType
 from graphc.graph.sizes import Dim
 from graphc.primitives.reductions import identity
-from graphc.program.expressions import Expr, load, reshaped, sweep_of
+from graphc.program.expressions import Expr, load, sweep_of
 from graphc.program.memory import Buffer, View, contiguous_strides
-from graphc.program.program import Op, Product, RowKernel, Store, Sweep
+from graphc.program.program import Item, Op, Product, RowKernel, Store, Sweep
 from graphc_kernels.cuda.elements import Element, combined, combiner
 from graphc_kernels.cuda.scalars import TYPES, literal, stored_type
 from graphc_kernels.cuda.target import THREADS, WARP, blocks_of, power_of_two_above
@@ -25,7 +25,7 @@ def row_work(kernel: RowKernel) -> Work:
     return FlatWork(kernel) if len(kernel.sweeps) == 1 and is_plain(kernel) else CrewWork(kernel)
 
 
-def is_plain(kernel: RowKernel) -> bool:
+def is_plain(kernel: Item) -> bool:
     """Whether each sweep treats its elements one by one, from memory to memory."""
     return not _locals(kernel) and not any(store.combine for sweep in kernel.sweeps for store in sweep.stores)
 
@@ -40,7 +40,7 @@ def product_as_rows(product: Product) -> RowKernel:
     return RowKernel(out.shape, [sweep_of([(out.laid_out(shape, (*out.strides, 0)), terms)], "add")], product.sources)
 
 
-def _locals(kernel: RowKernel) -> list[Buffer]:
+def _locals(kernel: Item) -> list[Buffer]:
     buffers = (view.buffer for sweep in kernel.sweeps for view in sweep.views())
     return list(dict.fromkeys(buffer for buffer in buffers if buffer.role == "local"))
 
@@ -57,7 +57,7 @@ class FlatWork:
         self.units = sizes.product(kernel.rows) * kernel.sweeps[0].width
 
     def write(self, w: Writer) -> None:
-        sweep = reshaped(self.kernel.sweeps[0], (self.units,)) or self.kernel.sweeps[0]
+        sweep = self.kernel.sweeps[0].reshaped((self.units,)) or self.kernel.sweeps[0]
         with w.scope("for (i64 unit = first + thread(); unit < last; unit += THREADS)"):
             Element(w, sweep, w.unravel("unit", sweep.stores[0].view.shape, "i")).store_all()
 

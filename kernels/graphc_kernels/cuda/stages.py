@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from graphc.graph import sizes
-from graphc.program.expressions import reshaped
 from graphc.program.memory import Buffer, View
-from graphc.program.program import ColumnKernel, Loop, Product, RowKernel, Sweep, accesses, row_shape
+from graphc.program.program import ColumnKernel, Item, Loop, Product, RowKernel, Sweep
 from graphc_kernels.cuda.columns import column_work
 from graphc_kernels.cuda.rows import is_plain, product_as_rows, row_work
 from graphc_kernels.cuda.work import Work
@@ -36,48 +35,51 @@ class ByWeights:
     period: int
 
 
-DeviceKernel: TypeAlias = RowKernel | ColumnKernel | Product
 Stage: TypeAlias = ByRows | ByColumns | ByWeights
 
 
-def staged_products(loop: Loop, body: Sequence[DeviceKernel]) -> list[Product]:
+def staged_products(loop: Loop) -> list[Product]:
     """Those whose right operand is a matrix of literal size that is the same in every step."""
-    written = {access.view.buffer.root for access in accesses(loop) if access.writes}
+    written = {access.view.buffer.root for access in loop.accesses() if access.writes}
     return [
         product
-        for product in body
-        if isinstance(product, Product)
-        and len(product.b.shape) == 2
+        for product in loop.products()
+        if len(product.b.shape) == 2
         and all(isinstance(size, int) and size for size in product.b.shape)
         and product.b.buffer.root not in written
         and not sizes.names(product.b.resolved().offset) & {loop.step, loop.parity}
     ]
 
 
-def stages_of(loop: Loop, body: Sequence[DeviceKernel], period: int | None) -> list[Stage]:
+def stages_of(loop: Loop, period: int | None) -> list[Stage]:
     """Members own the same part of every `period` columns: all the gates of their hidden units, in a gated cell."""
-    staged, stages = staged_products(loop, body), list[Stage]()
-    for kernel in body:
-        if isinstance(kernel, Product) and kernel in staged:
-            columns = sizes.typical(kernel.b.shape[1])
-            stages.append(ByWeights(kernel, period if period and columns % period == 0 else columns))
-        elif isinstance(kernel, ColumnKernel):
-            if 0 not in kernel.target.shape:
-                stages.append(ByRows(column_work(kernel, 0)))
-        elif isinstance(kernel, Product):
-            stages.append(ByRows(row_work(product_as_rows(kernel))))
-        elif period and (sweeps := plain_sweeps(loop, kernel)) and all(_is_multiple(s.width, period) for s in sweeps):
-            stages += [ByColumns(sweep, period) for sweep in sweeps]
-        else:
-            stages.append(ByRows(row_work(kernel)))
+    staged = staged_products(loop)
+    stages = (stage for kernel in loop.body for stage in _stages(loop, kernel, staged, period))
     return [stage for stage in stages if not isinstance(stage, ByRows) or stage.work.units != 0]
 
 
-def plain_sweeps(loop: Loop, kernel: RowKernel) -> list[Sweep]:
+def _stages(loop: Loop, kernel: Item, staged: Sequence[Product], period: int | None) -> Sequence[Stage]:
+    match kernel:
+        case Product() if kernel in staged:
+            columns = sizes.typical(kernel.b.shape[1])
+            return [ByWeights(kernel, period if period and columns % period == 0 else columns)]
+        case Product():
+            return [ByRows(row_work(product_as_rows(kernel)))]
+        case ColumnKernel():
+            return [] if 0 in kernel.target.shape else [ByRows(column_work(kernel, 0))]
+        case RowKernel():
+            sweeps = plain_sweeps(loop, kernel)
+            if period and sweeps and all(_is_multiple(sweep.width, period) for sweep in sweeps):
+                return [ByColumns(sweep, period) for sweep in sweeps]
+            return [ByRows(row_work(kernel))]
+    raise TypeError(f"a persistent kernel cannot hold a {kernel.kind}")
+
+
+def plain_sweeps(loop: Loop, kernel: Item) -> list[Sweep]:
     """The kernel's sweeps if they are plain. Without a batch, a column is taken as the row that it came from."""
     sweeps = [sweep for sweep in kernel.sweeps if sweep.stores] if is_plain(kernel) else []
-    lone = (sizes.product(kernel.rows),)
-    return [(loop.batch is None and sweep.width == 1 and reshaped(sweep, lone)) or sweep for sweep in sweeps]
+    lone = (sizes.product(kernel.row_shape),)
+    return [(loop.batch is None and sweep.width == 1 and sweep.reshaped(lone)) or sweep for sweep in sweeps]
 
 
 def _is_multiple(dim: sizes.Dim, period: int) -> bool:
@@ -111,14 +113,14 @@ def _touches(loop: Loop, stage: Stage) -> Iterator[_Touch]:
             yield _Touch(store.view.buffer, True, _owner_by_column(store.view, stage.period))
     else:
         kernel = stage.work.kernel
-        for view, _, writes in accesses(kernel):
+        for view, _, writes in kernel.accesses():
             if view.buffer.role != "local":
                 yield _Touch(view.buffer, writes, "rows" if has_whole_rows(loop, stage) else None)
 
 
 def has_whole_rows(loop: Loop, stage: ByRows) -> bool:
     """Whether members get whole rows of the batch. Otherwise they get equal runs of the stage's units."""
-    return loop.batch is not None and row_shape(stage.work.kernel)[:1] == (loop.batch,)
+    return loop.batch is not None and stage.work.kernel.row_shape[:1] == (loop.batch,)
 
 
 def _place(loop: Loop, buffer: Buffer, step: int) -> Hashable:
