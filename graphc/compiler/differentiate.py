@@ -24,6 +24,7 @@ from graphc.primitives.loops import (
     scope_of,
 )
 from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT, VJP
+from graphc.primitives.tuples import RESULT, may_be_floating, result_types
 
 
 def expansion() -> Rule:
@@ -91,10 +92,10 @@ def _operands(node: Tensor) -> Sequence[Tensor]:
 
 
 def _spread_activity(order: Schedule, active: set[Tensor]) -> None:
-    """Add to `active` the floating nodes that depend on it."""
+    """Add to `active` the floating nodes and tuples that depend on it."""
     for item in order.items:
         if isinstance(item, Tensor):
-            if item.dtype.kind == "f" and not active.isdisjoint(_operands(item)):
+            if may_be_floating(item) and not active.isdisjoint(_operands(item)):
                 active.add(item)
             continue
         loop, reached = item.loop, -1
@@ -113,6 +114,7 @@ class _Backward:
         self.active = active
         self.step = step  # the index of the loop whose body this is
         self.parts: dict[Tensor, list[Cotangent]] = defaultdict(list)
+        self.result_parts: dict[tuple[Tensor, int], list[Cotangent]] = defaultdict(list)  # by tuple and position
 
     def add(self, node: Tensor, cotangent: Cotangent) -> None:
         if node in self.active:
@@ -142,11 +144,28 @@ class _Backward:
             if isinstance(item, Region):
                 with deriving(item.results[0].source):
                     self.through_loop(item)
+            elif item.op.kind == "tuple":
+                with deriving(item.source):
+                    self.through_tuple(item)
             elif not self.is_element(item) and (cotangent := self.cotangent(item)) is not None:
                 with deriving(item.source):
                     self.through_node(item, cotangent)
 
+    def through_tuple(self, node: Tensor) -> None:
+        """The rule gets the cotangents of all the results at once."""
+        parts = [self.result_parts[node, position] for position in range(len(result_types(node)))]
+        if not any(parts):
+            return
+        assert node.op.gradient is not None, f"{node.op} has no gradient"
+        cotangents = [summed(each).settled() if each else None for each in parts]
+        for i, x in enumerate(node.inputs):
+            if x in self.active and (value := node.op.gradient(cotangents, node, i)) is not None:
+                self.add(x, Cotangent(value))
+
     def through_node(self, node: Tensor, cotangent: Cotangent) -> None:
+        if node.op is RESULT:
+            self.result_parts[node.inputs[0], node.attrs["position"]].append(cotangent)
+            return
         if node.op is CUSTOM:
             for x, value in zip(_operands(node), _custom_cotangents(node, cotangent.settled())):
                 self.add(x, Cotangent(value))

@@ -10,13 +10,17 @@ from graphc.graph import sizes
 from graphc.graph.dtypes import FLOAT64, Array
 from graphc.graph.tensor import Tensor
 from graphc.primitives.loops import FINAL, STACK
+from graphc.primitives.tuples import result_types
 
 
-def apply(node: Tensor, arrays: Sequence[Array], bound: Mapping[str, int]) -> Array:
-    """The value of one node, given those of its inputs and of the named sizes."""
+def apply(node: Tensor, arrays: Sequence[Array], bound: Mapping[str, int]) -> Any:
+    """The value of one node, given those of its inputs and of the named sizes: an array, or a tuple of them."""
     assert node.op.numpy is not None, f"{node.op} has no value of its own"
     attrs = {key: _bind(value, bound) for key, value in node.attrs.items()}
-    return np.asarray(node.op.numpy(*arrays, **attrs), node.dtype)
+    value = node.op.numpy(*arrays, **attrs)
+    if node.op.kind == "tuple":
+        return tuple(np.asarray(array, dtype) for array, (_, dtype) in zip(value, result_types(node), strict=True))
+    return np.asarray(value, node.dtype)
 
 
 def _bind(value: Any, bound: Mapping[str, int]) -> Any:

@@ -19,6 +19,8 @@ def in_float64(outputs: Sequence[Tensor], nudges: Mapping[Tensor, Tensor] | None
             new = inputs[0]
         elif node.op is leaves.CALL_COUNT:
             new = leaves.literal(0, node.dtype)  # every call draws what a function's first call does
+        elif "dtypes" in node.attrs:  # of a tuple's results
+            new = rebuild(node, *inputs, dtypes=tuple(FLOAT64 if x == FLOAT32 else x for x in node.attrs["dtypes"]))
         elif node.dtype != FLOAT32:
             new = walk.with_inputs(node, inputs)
         elif isinstance(node, Variable):

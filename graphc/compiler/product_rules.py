@@ -17,6 +17,7 @@ from graphc.primitives.lookups import ONE_HOT, TAKE, last_writer
 from graphc.primitives.loops import data_flow, level, scope_of
 from graphc.primitives.markers import STOP_GRADIENT, VJP
 from graphc.primitives.matmul import MATMUL
+from graphc.primitives.tuples import may_be_floating
 from graphc.primitives.views import CONCAT, RESHAPE, TRANSPOSE
 
 
@@ -101,7 +102,7 @@ def reached_by_gradients(nodes: Sequence[Tensor]) -> list[set[Tensor]]:
     sources = data_flow(nodes)
 
     def floating_sources(node: Tensor) -> list[Tensor]:
-        return [] if node.op is STOP_GRADIENT else [x for x in sources(node) if x.dtype.kind == "f"]
+        return [] if node.op is STOP_GRADIENT else [x for x in sources(node) if may_be_floating(x)]
 
     requests = {node.inputs[: node.attrs["count"]] for node in nodes if node.op is VJP}
     return [set(walk.postorder(outputs, floating_sources)) for outputs in requests]

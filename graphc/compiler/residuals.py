@@ -8,6 +8,7 @@ from graphc.graph.tensor import Tensor
 from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import AT, STACK, instantiate, scope_of
 from graphc.primitives.markers import GATE, MARK, STOP_GRADIENT
+from graphc.primitives.tuples import RESULT
 
 
 def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -> list[Tensor]:
@@ -25,6 +26,8 @@ def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -
         return any(scope_of(argument) == loop.scope for argument in node.free)
 
     def is_forward(node: Tensor) -> bool:
+        if node.op is RESULT:  # a gradient rule may take results that the forward pass did not
+            return node.inputs[0] in declared
         return node in declared or (node.op.kind == "loop" and node.inputs[0] in inner_loops)
 
     inner_loops = {item.results[0].inputs[0] for item in region.body.items if isinstance(item, Region)}
@@ -34,7 +37,7 @@ def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -
         state = {carry: AT(STACK(header, carry), step) for carry in loop.carries}
         again = instantiate(list(needed), state | {loop.step: step})
         return walk.replace(values, dict(zip(needed, again)), in_body)
-    saved = [node for node in needed if node not in declared and in_body(node)]  # results of inner loops
+    saved = [node for node in needed if node not in declared and in_body(node)]  # results of inner loops and tuples
     available = {loop.step, *saved}
     for node in sorted(forward, key=lambda node: bool(node.inputs)):  # the carries first
         if node in available:

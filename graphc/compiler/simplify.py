@@ -1,8 +1,10 @@
 """Local rewrites that keep every value, dtype, NaN and inf."""
 
 import bisect
+import functools
 import math
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from graphc.primitives.loops import AT, FINAL, TOTAL, Loop
 from graphc.primitives.markers import CUSTOM, GATE, MARK, STOP_GRADIENT
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE, SUM, identity
+from graphc.primitives.tuples import RESULT
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE, literal_value
 
 
@@ -181,9 +184,17 @@ def drop_marker(node: Tensor) -> Tensor:
 def expansion(keep: Collection[Primitive]) -> Rule:
     """The rule that spells out composite ops in other primitives, apart from those in `keep`."""
 
+    def expanded(node: Tensor) -> Any:
+        return None if node.op.expand is None or node.op in keep else node.op.expand(*node.inputs, **node.attrs)
+
+    expanded_once = functools.cache(expanded)
+
     @rule()
     def expand_composite(node: Tensor) -> Tensor | None:
-        return None if node.op.expand is None or node.op in keep else node.op.expand(*node.inputs, **node.attrs)
+        if node.op is RESULT:
+            results = expanded_once(node.inputs[0])
+            return None if results is None else results[node.attrs["position"]]
+        return None if node.op.kind == "tuple" else expanded(node)
 
     return expand_composite
 

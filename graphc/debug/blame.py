@@ -22,6 +22,7 @@ from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, FINAL, STACK
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
+from graphc.primitives.tuples import RESULT
 
 # Blame is the number of an event, and the lowest wins. An infinity that was given is often a mask, so
 # those are numbered after all others.
@@ -58,7 +59,7 @@ class Blaming(evaluate.Evaluation):
     def run_node(self, node: Tensor) -> None:
         self.node = node
         super().run_node(node)
-        self._judge(node, node.inputs)
+        self._judge(node, _maker(node).inputs)
 
     def run_loop(self, region: Region) -> None:
         self._loops.append(_LoopBlame(region, self))
@@ -136,7 +137,7 @@ class Blaming(evaluate.Evaluation):
 
     def _origin(self, node: Tensor, index: tuple[int, ...], count: int) -> Origin:
         place, value, given = node.source, self.values[node], node.op.kind == "leaf"
-        declared = place.node if isinstance(place, Place) and not given else node
+        declared = _maker(place.node if isinstance(place, Place) and not given else node)
         operands = node.inputs if node.op.kind == "elementwise" else ()
         return Origin(
             op="constant" if declared.op.name == "literal" else declared.op.name,
@@ -148,10 +149,15 @@ class Blaming(evaluate.Evaluation):
             index=index,
             count=count,
             shape=value.shape,
-            operation=node.op.name,
+            operation=_maker(node).op.name,
             operands=tuple(float(self.values[x][index]) for x in operands),
             given=given,
         )
+
+
+def _maker(node: Tensor) -> Tensor:
+    """The node that computes a value: for one of several results, their tuple."""
+    return node.inputs[0] if node.op is RESULT else node
 
 
 class _LoopBlame:

@@ -8,10 +8,11 @@ from graphc.errors import GraphcError
 from graphc.graph import context, tree
 from graphc.graph.context import Source
 from graphc.graph.dtypes import BOOL, Array
-from graphc.graph.tensor import Tensor
 from graphc.ops.elementwise import where
 from graphc.ops.operands import as_tensor
-from graphc.primitives.host import HOST_CALL
+from graphc.primitives import host, leaves
+
+_NAME = "gx.debug.print"
 
 
 def print(x: Any, text: str = "", *values: Any) -> Any:
@@ -23,26 +24,20 @@ def print(x: Any, text: str = "", *values: Any) -> Any:
         raise GraphcError("gx.debug.print takes a tensor and then text, and its result must be used: h = print(h, 'h')")
     x = tree.map_leaves(as_tensor, x)
     shown = tree.map_leaves(as_tensor, values) if values else (x,)
-    steps = context.current.steps
-    printer = _Printer(text, bool(values), shown, len(steps), context.user_line())
+    printer = _Printer(text, bool(values), context.user_line())
     # Reading the steps keeps the call inside its loops, and selecting by its result keeps it alive.
-    printed = HOST_CALL(*steps, *tree.leaves(shown), function=printer, shape=(), dtype=BOOL)
+    printed = host.call(printer, _NAME, (tuple(context.current.steps), shown), like=leaves.literal(True, BOOL))
     return tree.map_leaves(lambda leaf: where(printed, leaf, printed), x)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False)
 class _Printer:
     text: str
     is_format: bool
-    shown: tuple[Tensor, ...]
-    depth: int
     source: Source
 
-    def __repr__(self) -> str:
-        return "gx.debug.print"
-
-    def __call__(self, shape: tuple[int, ...], *arrays: Array) -> bool:
-        steps, values = arrays[: self.depth], tree.refill(self.shown, (array[()] for array in arrays[self.depth :]))
+    def __call__(self, steps: tuple[Array, ...], shown: tuple[Any, ...]) -> bool:
+        values = tree.map_leaves(lambda array: array[()], shown)
         prefix = f"[step {', '.join(map(str, steps))}] " if steps else ""
         builtins.print(prefix + self._line(values), flush=True)
         return True
@@ -53,4 +48,4 @@ class _Printer:
         try:
             return self.text.format(*values)
         except (LookupError, TypeError, ValueError) as error:
-            raise GraphcError(f"{self} cannot fill in {self.text!r}: {error} (at {self.source})") from None
+            raise GraphcError(f"{_NAME} cannot fill in {self.text!r}: {error} (at {self.source})") from None

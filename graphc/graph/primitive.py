@@ -8,7 +8,7 @@ from typing import Any
 
 from graphc.errors import GraphcError
 from graphc.graph import context
-from graphc.graph.dtypes import DType
+from graphc.graph.dtypes import BOOL, DType
 from graphc.graph.sizes import Shape
 from graphc.graph.tensor import Tensor
 
@@ -27,15 +27,18 @@ class Primitive:
     batch(node, *inputs): the same op with one more leading axis on every input and on the result.
     expand(*inputs, **attrs): the op in other primitives; it replaces the op once gradients are taken.
     binds(*inputs): the scope whose arguments the op closes over.
+
+    A primitive of the kind "tuple" has several results, which `tuples.results` takes from its node. Its `infer`,
+    `numpy` and `expand` give a list with an entry for each. Its `g` is such a list too, with None for a zero.
     """
 
     name: str
-    kind: str  # "leaf", "elementwise", "view", "loop" or "other"
-    infer: Callable[..., tuple[Shape, DType]]
+    kind: str  # "leaf", "elementwise", "view", "loop", "tuple" or "other"
+    infer: Callable[..., Any]
     numpy: Callable[..., Any] | None = None
-    gradient: Callable[[Tensor, Tensor, int], Tensor | None] | None = None
+    gradient: Callable[[Any, Tensor, int], Tensor | None] | None = None
     batch: Callable[..., Tensor] | None = None
-    expand: Callable[..., Tensor] | None = None
+    expand: Callable[..., Any] | None = None
     binds: Callable[..., int] | None = None
 
     def __post_init__(self) -> None:
@@ -49,7 +52,7 @@ class Primitive:
         return named, (self.name,)  # primitives are told apart by identity, so a copy is the same object
 
     def __call__(self, *inputs: Tensor, **attrs: Any) -> Tensor:
-        shape, dtype = self.infer(*inputs, **attrs)
+        shape, dtype = ((), BOOL) if self.kind == "tuple" else self.infer(*inputs, **attrs)
         free = _NO_ARGUMENTS
         for tensor in inputs:
             if not tensor.free <= free:

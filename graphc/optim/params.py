@@ -9,6 +9,7 @@ from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives.loops import LOOP
 from graphc.primitives.markers import ATTACH, STOP_GRADIENT, VJP
+from graphc.primitives.tuples import may_be_floating
 
 
 def variables_in(params: Any) -> list[Variable]:
@@ -46,6 +47,6 @@ def reaching(loss: Tensor) -> list[Variable]:
 
 
 def _differentiable_inputs(node: Tensor) -> Sequence[Tensor]:
-    if node.op is STOP_GRADIENT or not (node.dtype.kind == "f" or node.op in (LOOP, VJP)):
+    if node.op is STOP_GRADIENT or not (may_be_floating(node) or node.op in (LOOP, VJP)):
         return ()
     return node.inputs[:1] if node.op is ATTACH else node.inputs

@@ -18,6 +18,7 @@ from graphc.parallel.step import downstream
 from graphc.primitives import views
 from graphc.primitives.loops import LOOP
 from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT, VJP
+from graphc.primitives.tuples import may_be_floating
 
 
 class _Plan(NamedTuple):
@@ -60,7 +61,7 @@ class Backward:
 
     def _is_active(self, x: Tensor) -> bool:
         for node in walk.nodes([x], lambda node: node not in self._active):
-            passes = (node.dtype.kind == "f" or node.op in (LOOP, VJP)) and node.op is not STOP_GRADIENT
+            passes = (may_be_floating(node) or node.op in (LOOP, VJP)) and node.op is not STOP_GRADIENT
             self._active[node] = passes and any(self._active[each] for each in node.inputs)
         return self._active[x]
 

@@ -75,7 +75,7 @@ class ExactSplit:
         """Those that hold rows, and the bodies of loops and requests for gradients that read them or exchange."""
         local: set[Tensor] = set()
         for node in walk.nodes(self._replicated):
-            inherits = bool(node.free) or node.op in (LOOP, VJP)
+            inherits = bool(node.free) or node.op in (LOOP, VJP) or node.op.kind == "tuple"
             exchanges = node.op is collectives.ALL_REDUCE and bool(node.free)
             if self._layout.is_sharded(node) or exchanges or (inherits and not local.isdisjoint(node.inputs)):
                 local.add(node)

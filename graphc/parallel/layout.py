@@ -22,6 +22,7 @@ from graphc.primitives.loops import ARGUMENT, AT, LOOP, STACK, TOTAL, Loop, scop
 from graphc.primitives.markers import CUSTOM, GRADIENT, VJP
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
+from graphc.primitives.tuples import RESULT
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE
 
 PER_SHARD_HINT = "To compute it within each rank's shard, pass per_shard=True"
@@ -117,8 +118,9 @@ class Layout:
         if node.op is RESIZE and self.batch.fixed_by:
             return
         op, has, had = node.op, self.axis(node) is not None, any(self.axis(x) is not None for x in node.inputs)
-        if op is HOST_CALL:
-            if (has or had) and str(node.attrs["function"]) != "gx.debug.print":
+        call = node.inputs[0] if op is RESULT else node
+        if call.op is HOST_CALL:
+            if (has or had) and str(call.attrs["function"]) != "gx.debug.print":
                 refuse(node, "hands them to a host_call, which may do anything with them (one under gx.vmap cannot)")
         elif op is LOOP and self.is_row_step(node.inputs[0]) and Loop.of(node).carries:
             refuse(node, "carries a value from row to row")

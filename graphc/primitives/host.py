@@ -1,15 +1,75 @@
-"""A Python function as an op."""
+"""A Python or Numba function as an op."""
 
+import dataclasses
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
-from graphc.errors import GraphcError
-from graphc.graph.dtypes import Array
+from graphc.errors import GraphcError, ShapeError
+from graphc.graph import context, dtypes, tree
+from graphc.graph.context import Source
+from graphc.graph.dtypes import Array, DType
 from graphc.graph.primitive import Primitive, like_first, rebuild
+from graphc.graph.sizes import Shape
 from graphc.graph.tensor import Tensor
+from graphc.primitives.tuples import results
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class HostFunction:
+    """`function` as a backend calls it: on a flat list of arrays, with its results checked.
+
+    `arguments` and `results` are trees with a dtype for each array. Ahead of the arguments come `conditions`
+    booleans. Unless they all hold, the function is not called, and its results are zeros.
+    """
+
+    function: Callable[..., Any]
+    name: str
+    arguments: tuple[Any, ...]
+    results: Any
+    source: Source
+    conditions: int = 0
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_jitted(self) -> bool:
+        """Whether the function is from `numba.njit`. It cannot be unless Numba has been imported."""
+        extending = sys.modules.get("numba.core.extending")
+        return extending is not None and extending.is_jitted(self.function)
+
+    def __call__(self, shapes: Sequence[tuple[int, ...]], *arrays: Array) -> list[Array]:
+        """An array of each of the `shapes`, which the caller casts. The function may keep or change `arrays`."""
+        if not all(arrays[: self.conditions]):
+            return [np.zeros(shape, bool) for shape in shapes]
+        try:
+            returned = self.function(*tree.refill(self.arguments, arrays[self.conditions :]))
+        except Exception as error:
+            self.annotate(error)
+            raise
+        return self._checked(returned, shapes)
+
+    def annotate(self, error: BaseException) -> None:
+        """Add the user's line to an exception that the function has raised."""
+        error.add_note(f"in {self} (at {self.source}); no variable has changed")
+
+    def _checked(self, returned: Any, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+        try:
+            values = tree.leaves_like(self.results, returned)
+        except GraphcError as error:
+            raise GraphcError(f"{self} must return results like `like`: {error} (at {self.source})") from None
+        arrays = []
+        for i, (value, dtype, shape) in enumerate(zip(values, tree.leaves(self.results), shapes)):
+            what = f"{f'result {i}' if len(values) > 1 else 'the result'} of {self} (at {self.source})"
+            array = dtypes.as_numbers(value, what)
+            if array.shape != shape:
+                raise ShapeError(f"{what} must have the shape {shape}, but has {array.shape}")
+            dtypes.convert(array, dtype, what)  # only to check: check_grad needs the digits that it drops
+            arrays.append(array)
+        return arrays
 
 
 def _refuse(x: Tensor, g: Tensor, call: str) -> NoReturn:
@@ -24,28 +84,31 @@ _NO_GRADIENT = Primitive(
     "no_gradient", "other", like_first, gradient=lambda g, node, i: rebuild(node, node.inputs[i], g), expand=_refuse
 )
 
-# `function(shape, *arrays)` gives an array of that shape and of `dtype`. The arrays are its own to keep.
-# It has no batching rule, so in a loop it is called once in every step.
+
+def _missing_gradient(cotangents: Sequence[Tensor | None], node: Tensor, i: int) -> Tensor:
+    g = next(each for each in cotangents if each is not None)
+    return _NO_GRADIENT(node.inputs[i], g, call=f"{node.attrs['function']} at {node.source}")
+
+
 HOST_CALL = Primitive(
     "host_call",
-    "other",
-    lambda *_, function, shape, dtype: (shape, dtype),
-    lambda *arrays, function, shape, dtype: function(shape, *(array.copy() for array in arrays)),
-    lambda g, node, i: _NO_GRADIENT(node.inputs[i], g, call=f"{node.attrs['function']} at {node.source}"),
+    "tuple",
+    lambda *_, function, shapes, dtypes: list(zip(shapes, dtypes)),
+    lambda *arrays, function, shapes, dtypes: function(shapes, *(array.copy() for array in arrays)),
+    _missing_gradient,
 )
 
 
-@dataclass(frozen=True)
-class _Conditional:
-    function: Callable[..., Any]
-
-    def __call__(self, shape: tuple[int, ...], wanted: Array, *arrays: Array) -> Any:
-        return self.function(shape, *arrays) if wanted else np.zeros(shape)
-
-    def __str__(self) -> str:
-        return str(self.function)
+def call(function: Callable[..., Any], name: str, arguments: tuple[Any, ...], like: Any) -> Any:
+    """The results of `function(*arguments)`, as a tree like `like`. Both trees have tensors as leaves."""
+    shapes: tuple[Shape, ...] = tuple(x.shape for x in tree.leaves(like))
+    types: tuple[DType, ...] = tuple(x.dtype for x in tree.leaves(like))
+    argument_types = tree.map_leaves(lambda x: x.dtype, arguments)
+    host = HostFunction(function, name, argument_types, tree.refill(like, types), context.user_line())
+    return tree.refill(like, results(HOST_CALL(*tree.leaves(arguments), function=host, shapes=shapes, dtypes=types)))
 
 
 def call_only_if(wanted: Tensor, node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     """The host call `node` on `inputs`. Unless the scalar `wanted` holds it is not made, and gives zeros."""
-    return rebuild(node, wanted, *inputs, function=_Conditional(node.attrs["function"]))
+    function = node.attrs["function"]
+    return rebuild(node, wanted, *inputs, function=dataclasses.replace(function, conditions=function.conditions + 1))

@@ -11,11 +11,11 @@ from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives import leaves, views
-from graphc.primitives.host import HOST_CALL
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, TOTAL
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
+from graphc.primitives.tuples import RESULT, result_types
 from graphc.program import expressions, materialize, thin_products
 from graphc.program.commit import Commit
 from graphc.program.emit import Emitter, temporary
@@ -53,6 +53,7 @@ class _Lowering:
         self.reads = reads
         self.values: dict[Tensor, Expr] = {}
         self.destinations: dict[Tensor, View] = {}  # where a value is wanted, so that it is made there and not copied
+        self.results: dict[Tensor, list[View]] = {}  # of each tuple node
         self.variables: dict[Variable, Buffer] = {}
         self.emit = Emitter(Block())
         self.depth = 0
@@ -61,6 +62,8 @@ class _Lowering:
         for item in in_order(order, self.reads):
             if isinstance(item, Region):
                 self.loop(item)
+            elif item.op.kind == "tuple":
+                self.results[item] = self.host_call(item)
             elif item not in self.values or item.op.kind != "leaf":
                 self.emit.source = item.source
                 self.values[item] = self.node(item)
@@ -85,6 +88,8 @@ class _Lowering:
             return self.leaf(node)
         if materialize.is_index_map(node):
             return self.index_map(node)
+        if node.op is RESULT:
+            return load(self.results[node.inputs[0]][node.attrs["position"]])
         args = [self.values[x] for x in node.inputs]
         if node.op.kind == "elementwise":
             return self.maybe_store(node, Expr(node.op.name, node.dtype, args, node.attrs.get("failure")))
@@ -94,8 +99,6 @@ class _Lowering:
             return self.product(node)
         if node.op is views.CONCAT:
             return self.concat(node)
-        if node.op is HOST_CALL:
-            return self.host_call(node)
         if node.op is SCATTER:
             return self.emit.scatter(args[0], args[1], node.inputs[1].shape, node.shape, node.attrs["combine"])
         return self.emit.reduce(args[0], node.inputs[0].shape, node.attrs["axes"], COMBINE[node.op])
@@ -161,11 +164,14 @@ class _Lowering:
         self.emit.block.append(Product(out, a, b, {node.source}))
         return load(out)
 
-    def host_call(self, node: Tensor) -> Expr:
+    def host_call(self, node: Tensor) -> list[View]:
+        self.emit.source = node.source
         inputs = [self.emit.store(self.values[x], temporary(x.shape, x.dtype)).detail for x in node.inputs]
-        out = self.destination(node)
-        self.emit.block.append(HostCall(node.attrs["function"], inputs, out, {node.source}))
-        return load(out)
+        wanted = {x.attrs["position"]: x for x in self.destinations if x.op is RESULT and x.inputs[0] is node}
+        types = enumerate(result_types(node))
+        outputs = [self.destination(wanted[i]) if i in wanted else temporary(*type_) for i, type_ in types]
+        self.emit.block.append(HostCall(node.attrs["function"], inputs, outputs, {node.source}))
+        return outputs
 
     def loop(self, region: Region) -> None:
         source, outer = region.results[0].source, self.emit.block

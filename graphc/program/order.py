@@ -5,7 +5,7 @@ from collections.abc import Container
 from graphc.compiler.schedule import Region, Schedule
 from graphc.graph import sizes
 from graphc.graph.tensor import Tensor
-from graphc.primitives.host import HOST_CALL
+from graphc.primitives.tuples import RESULT
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE
 
 
@@ -30,10 +30,10 @@ def _broadcast_source(node: Tensor) -> Tensor | None:
 
 
 def _may_run_early(node: Tensor, takes_room: bool) -> bool:
-    if node.op is CONCAT or node.op is HOST_CALL:
+    if node.op is CONCAT or node.op.kind == "tuple":
         return False
     if node.op.kind == "elementwise":
         return not takes_room or node.size == 1
-    if node.op.kind in ("leaf", "view"):
+    if node.op.kind in ("leaf", "view") or node.op is RESULT:
         return True
     return 2 * sizes.typical(node.size) <= max(sizes.typical(x.size) for x in node.inputs)

@@ -13,6 +13,7 @@ from graphc.graph.context import Source
 from graphc.graph.dtypes import INT64, DType
 from graphc.graph.sizes import Dim, Shape
 from graphc.graph.variable import Variable
+from graphc.primitives.host import HostFunction
 from graphc.program.memory import Buffer, View
 
 # Stands for the integers themselves: a load from it gives its own address. It holds sizes and ranges.
@@ -349,15 +350,15 @@ class Product(Kernel):
 
 @dataclass(eq=False)
 class HostCall(Kernel):
-    """`out = function(shape of out, *copies of the inputs)`, in Python. All the views are contiguous.
+    """`outputs = function(their shapes, *copies of the inputs)`. All the views are contiguous.
 
     An exception in it fails the call, as a check does. Once a check has failed, it is not called.
     """
 
     kind = "host call"
-    function: Callable[..., Any]
+    function: HostFunction
     inputs: list[View]
-    out: View
+    outputs: list[View]
     sources: set[Source]
 
     @property
@@ -369,10 +370,10 @@ class HostCall(Kernel):
         return None
 
     def own_accesses(self) -> list[Access]:
-        return [*(Access(view, 0, False) for view in self.inputs), Access(self.out, 0, True)]
+        return [*(Access(view, 0, False) for view in self.inputs), *(Access(view, 0, True) for view in self.outputs)]
 
     def title(self) -> str:
-        return "call to Python"
+        return f"call to {'Numba' if self.function.is_jitted else 'Python'}"
 
 
 @dataclass(eq=False)

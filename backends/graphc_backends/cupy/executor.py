@@ -220,12 +220,13 @@ class Call:
     def _call_python(self, plan: Plan, pause: Pause) -> None:
         self.device.download(self.status, plan.addresses[STATUS])
         self._raise_failure()
-        views = [*pause.call.inputs, pause.call.out]
-        *inputs, out = (np.empty(shape, view.buffer.dtype) for view, (_, shape) in zip(views, pause.places))
-        for array, (address, _) in zip(inputs, pause.places):
+        call, places = pause
+        inputs = [np.empty(shape, view.buffer.dtype) for view, (_, shape) in zip(call.inputs, places)]
+        for array, (address, _) in zip(inputs, places):
             self.device.download(array, address)
-        out[...] = pause.call.function(out.shape, *inputs)
-        self.device.upload(pause.places[-1][0], out)
+        addresses, shapes = zip(*places[len(inputs) :])
+        for address, view, result in zip(addresses, call.outputs, call.function(shapes, *inputs)):
+            self.device.upload(address, np.array(result, view.buffer.dtype, order="C"))
 
     def _receive(self, plan: Plan, on_host: bool) -> list[Any]:
         if on_host:

@@ -30,7 +30,7 @@ Vet = Callable[[Repeat, Counters], None]
 
 
 class Pause(NamedTuple):
-    """For a call to Python, with the address and shape of each of its inputs and then of its result."""
+    """For a call to Python, with the address and shape of each of its inputs and then of its results."""
 
     call: HostCall
     places: list[tuple[int, tuple[int, ...]]]
@@ -145,7 +145,7 @@ class Plan:
             return self._group(node)
         if isinstance(node, LibraryProduct):
             return self._product(node)
-        views = [*node.inputs, node.out]
+        views = [*node.inputs, *node.outputs]
         words, shapes = _Arguments(self, list(map(_start, views)), {}), [tuple(map(self.value, x.shape)) for x in views]
         return lambda counters: [Pause(node, list(zip(words.at(counters).tolist(), shapes)))]
 

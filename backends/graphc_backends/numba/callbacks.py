@@ -21,16 +21,19 @@ class Callback:
     """Looks like a kernel to the scheduler. `fail` gets any exception, which cannot pass through native code."""
 
     def __init__(self, call: HostCall, failed: Callable[[], Any], fail: Callable[[BaseException], None]) -> None:
-        self.views = [*call.inputs, call.out]
+        self.views = [*call.inputs, *call.outputs]
         self.words: list[Argument] = [word for view in self.views for word in (Address.of(view), *view.shape)]
 
         def run(words: Any, *_: int) -> None:
             try:
-                *inputs, out = self._arrays(iter(words[: len(self.words)]))
+                arrays = self._arrays(iter(words[: len(self.words)]))
+                inputs, outputs = [array.copy() for array in arrays[: len(call.inputs)]], arrays[len(call.inputs) :]
                 registers = shared_pool().workspaces[0][: opcodes.REGISTERS]
                 saved = registers.copy()  # the function may call another compiled one
                 try:
-                    out[...] = 0 if failed() else call.function(out.shape, *(array.copy() for array in inputs))
+                    results = [0] * len(outputs) if failed() else call.function([y.shape for y in outputs], *inputs)
+                    for output, result in zip(outputs, results):
+                        output[...] = result
                 finally:
                     registers[:] = saved
             except BaseException as error:

@@ -18,6 +18,7 @@ from graphc.primitives import leaves, reductions, views
 from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import AT, FINAL, STACK
 from graphc.primitives.matmul import MATMUL
+from graphc.primitives.tuples import RESULT
 from graphc.runtime.roles import named
 
 _LONGEST = 60  # a longer part gets a line of its own
@@ -130,6 +131,8 @@ class _Writer:
         x, attrs = operands[0].within(_ATOM) if operands else "", node.attrs
         if node.op in (TAKE, AT):
             return f"{x}[{operands[1].text}]"
+        if node.op is RESULT:
+            return f"{x}[{attrs['position']}]"
         if node.op is views.TRANSPOSE and node.ndim == 2:
             return f"{x}.T"
         if node.op is views.RESHAPE and _drops_reduced_axes(node) and self.uses[node.inputs[0]] == 1:

@@ -13,6 +13,7 @@ from graphc.primitives import leaves, markers, views
 from graphc.primitives.host import HOST_CALL
 from graphc.primitives.loops import ARGUMENT, AT, FINAL, STACK
 from graphc.primitives.matmul import MATMUL
+from graphc.primitives.tuples import RESULT
 
 _UNSEEN = {views.BROADCAST, views.RESIZE, markers.REQUIRE, markers.ATTACH, markers.GUARD, markers.GATE, markers.CUSTOM}
 _ORDERED = {"subtract", "divide", "floor_divide", "remainder", "pow", "less", "less_equal", "matmul", "where", "take"}
@@ -83,6 +84,8 @@ def _title(node: Tensor, operands: Sequence[Tensor]) -> str:
         return f"gradient for {node.attrs['of'].name or node.attrs['of'].op}"
     if node.op is HOST_CALL:
         return str(node.attrs["function"])
+    if node.op is RESULT:
+        return f"result {node.attrs['position']}"
     if node.op is views.SLICE:
         return f"slice of axis {node.attrs['axis']}, from {node.attrs['start']}"
     name = node.name or {AT: "this step", markers.VJP: "backward pass"}.get(node.op, node.op.name)
@@ -94,7 +97,7 @@ def _box(canvas: Canvas, node: Tensor, title: str) -> None:
     kinds = {leaves.INPUT: "input", MATMUL: "product"}
     special = node.op.kind == "loop" or node.op in (ARGUMENT, AT, HOST_CALL, markers.VJP)
     kind = "variable" if isinstance(node, Variable) else kinds.get(node.op, "special" if special else "plain")
-    type_ = "" if node.op is markers.VJP else f"{node.dtype}{list(node.shape)}"
+    type_ = "" if node.op is markers.VJP or node.op.kind == "tuple" else f"{node.dtype}{list(node.shape)}"
     canvas.box(node, kind, title, type_, str(node.source))
 
 
