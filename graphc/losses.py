@@ -19,6 +19,19 @@ from graphc.optim.params import trainable, untrainable
 from graphc.optim.pooling import summed_over_samples
 from graphc.validation import require_fraction
 
+__all__ = [
+    "absolute",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "exponential",
+    "hinge",
+    "l1",
+    "l2",
+    "logistic",
+    "squared",
+    "zero_one",
+]
+
 
 def _reduced(losses: Tensor, keep: Tensor | None, reduction: str, weights: Tensor | None = None) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
@@ -42,13 +55,13 @@ def _paired(name: str, prediction: Any, target: Any, mask: Any) -> tuple[Tensor,
 
 
 def squared(prediction: Any, target: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
-    """(ŷ - y)²."""
+    """The squared error (ŷ - y)², whose mean is the MSE."""
     prediction, target, keep = _paired("squared loss", prediction, target, mask)
     return _reduced(ops.square(prediction - target), keep, reduction)
 
 
 def absolute(prediction: Any, target: Any, *, mask: Any = None, reduction: str = "mean") -> Tensor:
-    """|ŷ - y|."""
+    """The absolute error |ŷ - y|, whose mean is the MAE."""
     prediction, target, keep = _paired("absolute loss", prediction, target, mask)
     return _reduced(ops.abs(prediction - target), keep, reduction)
 

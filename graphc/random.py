@@ -55,6 +55,7 @@ def _open_unit(bits: Tensor) -> Tensor:
 
 
 def normal(shape: Any = (), mean: Any = 0.0, std: Any = 1.0, dtype: Any = FLOAT32) -> Tensor:
+    """Normal values, drawn anew at each call. `mean` and `std` may be tensors, and broadcast with `shape`."""
     bits = _bits(shape, mean, std)  # Box and Muller's transform, in float64 so that backends round it alike
     radius = elementwise.sqrt(-2 * elementwise.log(_open_unit(bits >> 32)))
     unit = radius * elementwise.cos(2 * math.pi * _open_unit(bits))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -24,3 +24,15 @@ def test_links_resolve(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_prose_names_no_file_that_has_moved():
+    """In the manual, and in the comments and docstrings of the source."""
+    sources = [path for top in ("graphc", "kernels", "backends") for path in (ROOT / top).rglob("*.py")]
+    others = [path for top in ("tests", "benchmarks", "examples") for path in (ROOT / top).rglob("*.py")]
+    known = "\n".join(f"/{path.relative_to(ROOT).as_posix()}" for path in sources + others) + "\n"
+    mentions = {
+        (path.name, name) for path in PAGES + sources for name in re.findall(r"\b\w+(?:/\w+)+\.py\b", path.read_text())
+    }
+    assert len(mentions) > 5
+    assert sorted((page, name) for page, name in mentions if f"/{name}\n" not in known) == []

@@ -19,6 +19,8 @@ DIVERGED = "its training has diverged, so use an earlier checkpoint or train aga
 
 
 class Model(gx.nn.Layer):
+    """A character model: an embedding, `settings.layers` cells, and scores for the next character."""
+
     def __init__(self, settings: Settings, alphabet: Alphabet) -> None:
         self.settings = dataclasses.replace(settings, cell=cell_types.absolute(settings.cell))
         self.alphabet = alphabet
@@ -39,6 +41,7 @@ class Model(gx.nn.Layer):
         return named([node for node in nodes if isinstance(node, gx.Variable) and node not in listed])
 
     def initial(self, batch: Any) -> list[Any]:
+        """Each layer's carry before the first character."""
         return [cell.initial(batch) for cell in self.cells]
 
     def __call__(self, carries: list[Any], tokens: gx.Tensor, training: bool = False) -> tuple[list[Any], gx.Tensor]:
@@ -67,6 +70,7 @@ class Model(gx.nn.Layer):
         return all((x.value < np.inf if x is self.output.bias else np.isfinite(x.value)).all() for x in weights)
 
     def require_finite(self) -> None:
+        """Raise a GraphcError unless `is_finite()`."""
         if not self.is_finite():
             raise GraphcError(f"the model's weights hold NaN or inf: {DIVERGED}")
 

@@ -68,6 +68,7 @@ class Settings:
         self.new_optimizer()
 
     def new_optimizer(self) -> gx.optim.Optimizer:
+        """A fresh optimizer of the chosen kind. An option that it does not take is an error."""
         kind = gx.optim.BY_NAME[self.optimizer]
         options: dict[str, Any] = {"clip_norm": self.clip or None}
         for name in ("momentum", "nesterov", "weight_decay"):
@@ -79,6 +80,7 @@ class Settings:
         return kind(self.lr, **options)
 
     def rate(self, epochs_done: int) -> float:
+        """The learning rate after `epochs_done` epochs, with its decay."""
         return self.lr * self.lr_decay ** max(0, epochs_done + 1 - self.lr_decay_after)
 
     def require_agreement(self, given: Mapping[str, Any], names: Collection[str], why: str) -> None:
@@ -103,6 +105,7 @@ class Engine:
     def compile(
         self, inputs: Sequence[gx.Tensor | gx.Size], outputs: Any, updates: Mapping[Any, Any] | None = None
     ) -> gx.Function:
+        """`gx.compile` with this backend, thread count and precision."""
         return gx.compile(inputs, outputs, updates, self.backend, self.threads, self.precision)
 
 

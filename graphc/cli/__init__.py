@@ -6,11 +6,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from graphc._startup import INTERRUPTED
+from graphc._version import __version__
 from graphc.charlm import commands as charlm_commands
 from graphc.cli.bench.command import bench
 from graphc.errors import GraphcError
@@ -21,8 +22,14 @@ app.command()(bench)
 
 
 @app.callback(invoke_without_command=True)
-def _root(context: typer.Context) -> None:
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
+) -> None:
     """Write a model as the textbook does, and train it fast."""
+    if version:
+        print(f"graphc {__version__}")
+        raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
 

@@ -35,6 +35,7 @@ class Evaluation:
         self.bound = bound
 
     def run(self, schedule: Schedule) -> None:
+        """Compute a schedule's nodes and loops in order, into `values`."""
         for item in schedule.items:
             if isinstance(item, Region):
                 self.run_loop(item)
@@ -42,9 +43,11 @@ class Evaluation:
                 self.run_node(item)
 
     def run_node(self, node: Tensor) -> None:
+        """Compute one node from its inputs. Override it to compute some ops in another way."""
         self.values[node] = apply(node, [self.values[x] for x in node.inputs], self.bound)
 
     def run_loop(self, region: Region) -> None:
+        """Run a loop's body for each step, and gather its results."""
         loop, values = region.loop, self.values
         gathered = {
             result: np.zeros(_bind(result.shape, self.bound), _gathering_type(result))

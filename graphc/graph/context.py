@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -43,7 +44,8 @@ def user_line() -> Source:
 
 
 def _is_library(file: str) -> bool:
-    return file.startswith(_PACKAGE) and not file.startswith(_APPLICATIONS)
+    """functools counts too, since a `cached_property` puts its frame between two of ours."""
+    return (file.startswith(_PACKAGE) and not file.startswith(_APPLICATIONS)) or file == functools.__file__
 
 
 @contextmanager

@@ -74,11 +74,9 @@ class Size:
         return isinstance(other, Size) and self.terms == other.terms
 
     def __repr__(self) -> str:
-        parts = []
-        for monomial, factor in sorted(self.terms.items(), key=lambda term: (not term[0], term[1] < 0, term[0])):
-            number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
-            parts.append(("- " if factor < 0 else "+ ") + "*".join(number + [a.text for a in monomial]))
-        return " ".join(parts).removeprefix("+ ")
+        from graphc.graph.size_text import show  # which is built on this module
+
+        return show(self)
 
     @overload
     def __add__(self, other: Dim) -> Dim: ...
@@ -87,7 +85,7 @@ class Size:
     def __add__(self, other: Any) -> Any:
         if not is_dim(other):
             return _as_number("add", self, other)
-        return _from_terms([*self.terms.items(), *terms(other).items()])
+        return from_terms([*self.terms.items(), *terms(other).items()])
 
     @overload
     def __mul__(self, other: Dim) -> Dim: ...
@@ -97,7 +95,7 @@ class Size:
         if not is_dim(other):
             return _as_number("multiply", self, other)
         pairs = ((a, b) for a in self.terms.items() for b in terms(other).items())
-        return _from_terms((tuple(sorted(a[0] + b[0])), a[1] * b[1]) for a, b in pairs)
+        return from_terms((tuple(sorted(a[0] + b[0])), a[1] * b[1]) for a, b in pairs)
 
     def __radd__(self, other: Dim) -> Dim:
         return self + other
@@ -182,11 +180,20 @@ def named(name: str) -> Size:
     return Size({(Atom(name),): 1})
 
 
+def canonical(dim: Dim) -> str:
+    """The text that identifies a size, and orders atoms. Users see `repr`, which is free to change."""
+    parts = []
+    for monomial, factor in sorted(terms(dim).items(), key=lambda term: (not term[0], term[1] < 0, term[0])):
+        number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
+        parts.append(("- " if factor < 0 else "+ ") + "*".join(number + [atom.text for atom in monomial]))
+    return " ".join(parts).removeprefix("+ ") if isinstance(dim, Size) else str(dim)
+
+
 def terms(dim: Dim) -> dict[Monomial, int]:
     return dim.terms if isinstance(dim, Size) else {(): int(dim)} if dim else {}
 
 
-def _from_terms(items: Iterable[tuple[Monomial, int]]) -> Dim:
+def from_terms(items: Iterable[tuple[Monomial, int]]) -> Dim:
     total: dict[Monomial, int] = {}
     for monomial, factor in items:
         total[monomial] = total.get(monomial, 0) + factor
@@ -202,7 +209,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    return _from_terms(term for dim in dims for term in terms(dim).items())
+    return from_terms(term for dim in dims for term in terms(dim).items())
 
 
 def split_multiples(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
@@ -218,10 +225,10 @@ def split_multiples(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
         monomial, factor = _leading_term(dim)
         rest = _without(monomial, lead)
         if rest is not None and (times := factor // scale):
-            part = _from_terms([(rest, times)])
+            part = from_terms([(rest, times)])
             quotient, dim = quotient + part, dim - part * divisor
         else:
-            part = _from_terms([(monomial, factor)])
+            part = from_terms([(monomial, factor)])
             remainder, dim = remainder + part, dim - part
     return quotient, remainder
 
@@ -245,7 +252,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     quotient, rest = split_multiples(a, b)
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
         return quotient
-    return quotient + Size({(Atom(f"(({rest})//({b}))", "divide", (rest, b)),): 1})
+    return quotient + Size({(Atom(f"(({canonical(rest)})//({canonical(b)}))", "divide", (rest, b)),): 1})
 
 
 def _atom_is_nonnegative(atom: Atom) -> bool:
@@ -271,9 +278,9 @@ def clamp(dim: Dim, smallest: int = 0) -> Dim:
     offset = terms(dim).get((), 0)
     if (inner := _clamped(dim - offset)) is not None:  # the offset is negative: x[1:][1:] is as long as x[2:]
         return clamp(inner + offset, smallest)
-    if _leading_term(dim)[1] < 0:  # one spelling for both signs lets x[:1] and x[1:] add up to x
+    if _leading_term(dim)[1] < 0:  # one form for both signs lets x[:1] and x[1:] add up to x
         return dim + clamp(-dim, smallest)
-    return Size({(Atom(f"max({dim}, 0)", "clamp", (dim,)),): 1})
+    return Size({(Atom(f"max({canonical(dim)}, 0)", "clamp", (dim,)),): 1})
 
 
 def _clamped(dim: Dim) -> Dim | None:
@@ -297,11 +304,28 @@ def reaches(count: Dim, least: int) -> Dim:
     if isinstance(count, int):
         return int(count >= least)
     # As max(p, 0) >= p, this bounds a size such as min(n, 65) from above.
-    parts = [(_from_terms([(monomial, 1)]), factor) for monomial, factor in count.terms.items()]
+    parts = [(from_terms([(monomial, 1)]), factor) for monomial, factor in count.terms.items()]
     most = total(factor * ((_clamped(part) or part) if factor < 0 else part) for part, factor in parts)
     if is_nonnegative(least - 1 - most):
         return 0
-    return Size({(Atom(f"({count} >= {least})", "divide", (count, larger(count, least))),): 1})
+    return Size({(Atom(f"({canonical(count)} >= {least})", "divide", (count, larger(count, least))),): 1})
+
+
+def threshold(atom: Atom) -> int | None:
+    """The `least` of an atom that `reaches` made, and None for any other."""
+    if atom.kind != "divide":
+        return None
+    count, divisor = atom.args
+    least = evaluate(divisor, dict.fromkeys(names(divisor), 0))
+    return least if least > 0 and larger(count, least) == divisor else None
+
+
+def replace(dim: Dim, old: Atom, new: Dim) -> Dim:
+    """`dim` with `new` in place of each factor `old`. Atoms' own arguments stay as they are."""
+    return total(
+        factor * product(new if atom == old else Size({(atom,): 1}) for atom in monomial)
+        for monomial, factor in terms(dim).items()
+    )
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim], smallest: int = 0) -> Dim:

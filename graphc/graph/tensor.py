@@ -22,29 +22,31 @@ if TYPE_CHECKING:
 next_serial = itertools.count().__next__
 
 
-def _method(name: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result: Tensor = getattr(ops, name)(self, *args, **kwargs)
-        return result
+def _unary(name: str) -> Callable[[Tensor], Tensor]:
+    """The operator that calls `gx.<name>`. It is looked up late, since the ops are built on Tensor."""
+    return lambda self: getattr(ops, name)(self)
 
-    method.__doc__ = f"The same as `gx.{name}`."
-    return method
+
+def _binary(name: str) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: getattr(ops, name)(self, other)
 
 
 def _operator(name: str) -> tuple[Callable[[Tensor, Any], Tensor], Callable[[Tensor, Any], Tensor]]:
-    return _method(name), lambda self, other: getattr(ops, name)(other, self)
+    """A binary operator and its reflection."""
+    return _binary(name), lambda self, other: getattr(ops, name)(other, self)
 
 
 class Tensor:
     """An immutable symbolic value: a primitive applied to other tensors.
 
-    `free` holds the loop arguments that it depends on. It is empty outside every scan.
+    It has a `dtype`, and a `shape` of ints and named sizes. `source` is the user's line that made it.
+    `free` holds the loop arguments that it depends on, and is empty outside every scan.
     `serial` rises in the order in which tensors are made.
     """
 
     __slots__ = ("attrs", "dtype", "free", "inputs", "op", "serial", "shape", "source")
     __array_ufunc__ = None  # makes NumPy's operators defer to ours
-    evaluator: ClassVar[Callable[[list[Tensor], dict[Any, Any]], list[Array]]]  # the runtime sets it
+    _evaluator: ClassVar[Callable[[list[Tensor], dict[Any, Any]], list[Array]]]  # the runtime sets it
 
     def __init__(
         self,
@@ -71,22 +73,27 @@ class Tensor:
 
     @property
     def name(self) -> str | None:
+        """The name that an input or a variable was given, or None."""
         return self.attrs.get("name")
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> Dim:
+        """The number of elements: an int, or a Size if the shape has named sizes."""
         return sizes.product(self.shape)
 
     @property
     def T(self) -> Tensor:
+        """The tensor with its axes in reverse order."""
         return self.transpose()
 
     @property
     def mT(self) -> Tensor:
+        """The tensor with its last two axes exchanged."""
         return ops.matrix_transpose(self)
 
     @property
@@ -95,36 +102,89 @@ class Tensor:
         return ops.indexing.Updater(self)
 
     def eval(self, feed: Mapping[Any, Any] | None = None, /, **by_name: Any) -> Array:
-        """The value, for a quick look. Inputs and sizes come in `feed` or by name. No variable changes."""
-        return Tensor.evaluator([self], {**(feed or {}), **by_name})[0]
+        """The value on the reference backend. Inputs and sizes come in `feed` or by name. No variable changes."""
+        return Tensor._evaluator([self], {**(feed or {}), **by_name})[0]
 
     def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in a new shape, given as a tuple or size by size: see `gx.reshape`."""
         return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
+        """The tensor with its axes in the given order, or by default reversed."""
         order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
         return ops.permute_dims(self, order or range(self.ndim)[::-1])
 
     def flatten(self) -> Tensor:
+        """The elements in row-major order, along one axis."""
         return ops.reshape(self, (self.size,))
 
-    ravel = flatten
-    astype = _method("astype")
-    squeeze = _method("squeeze")
-    swapaxes = _method("swapaxes")
-    clip = _method("clip")
-    sum = _method("sum")
-    prod = _method("prod")
-    mean = _method("mean")
-    var = _method("var")
-    std = _method("std")
-    max = _method("max")
-    min = _method("min")
-    argmax = _method("argmax")
-    argmin = _method("argmin")
-    any = _method("any")
-    all = _method("all")
-    cumsum = _method("cumulative_sum")
+    def ravel(self) -> Tensor:
+        """NumPy's other name for `flatten`."""
+        return self.flatten()
+
+    def astype(self, dtype: Any) -> Tensor:
+        """The values converted to another dtype: see `gx.astype`."""
+        return ops.astype(self, dtype)
+
+    def squeeze(self, axis: Any = None) -> Tensor:
+        """The tensor without axes of size 1: see `gx.squeeze`."""
+        return ops.squeeze(self, axis)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        """The tensor with two axes exchanged: see `gx.swapaxes`."""
+        return ops.swapaxes(self, axis1, axis2)
+
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        """The values limited to a range: see `gx.clip`."""
+        return ops.clip(self, min, max)
+
+    def sum(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        """The sum over `axis`: see `gx.sum`."""
+        return ops.sum(self, axis, dtype, keepdims)
+
+    def prod(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        """The product over `axis`: see `gx.prod`."""
+        return ops.prod(self, axis, dtype, keepdims)
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        """The mean over `axis`: see `gx.mean`."""
+        return ops.mean(self, axis, keepdims)
+
+    def var(self, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+        """The variance over `axis`: see `gx.var`."""
+        return ops.var(self, axis, correction, keepdims)
+
+    def std(self, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+        """The standard deviation over `axis`: see `gx.std`."""
+        return ops.std(self, axis, correction, keepdims)
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        """The largest element over `axis`: see `gx.max`."""
+        return ops.max(self, axis, keepdims)
+
+    def min(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        """The smallest element over `axis`: see `gx.min`."""
+        return ops.min(self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The index of the first largest element: see `gx.argmax`."""
+        return ops.argmax(self, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The index of the first smallest element: see `gx.argmin`."""
+        return ops.argmin(self, axis, keepdims)
+
+    def any(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        """Whether some element is true: see `gx.any`."""
+        return ops.any(self, axis, keepdims)
+
+    def all(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        """Whether every element is true: see `gx.all`."""
+        return ops.all(self, axis, keepdims)
+
+    def cumsum(self, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+        """Running sums along `axis`: see `gx.cumulative_sum`."""
+        return ops.cumulative_sum(self, axis, dtype, include_initial)
 
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")
@@ -139,16 +199,16 @@ class Tensor:
     __xor__, __rxor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__ = _operator("bitwise_left_shift")
     __rshift__, __rrshift__ = _operator("bitwise_right_shift")
-    __neg__ = _method("negative")
-    __pos__ = _method("positive")
-    __abs__ = _method("abs")
-    __invert__ = _method("bitwise_invert")
-    __lt__ = _method("less")
-    __le__ = _method("less_equal")
-    __gt__ = _method("greater")
-    __ge__ = _method("greater_equal")
-    __eq__ = _method("equal")  # type: ignore[assignment]
-    __ne__ = _method("not_equal")  # type: ignore[assignment]
+    __neg__ = _unary("negative")
+    __pos__ = _unary("positive")
+    __abs__ = _unary("abs")
+    __invert__ = _unary("bitwise_invert")
+    __lt__ = _binary("less")
+    __le__ = _binary("less_equal")
+    __gt__ = _binary("greater")
+    __ge__ = _binary("greater_equal")
+    __eq__ = _binary("equal")  # type: ignore[assignment]
+    __ne__ = _binary("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> Tensor:

@@ -1,5 +1,7 @@
 """Layers: small classes that own params. Sequences are time-major, and features come last."""
 
+from typing import Any, Protocol
+
 from graphc.graph.layers.layer import Layer
 from graphc.nn import init
 from graphc.nn.activations import elu, gelu, glu, hardtanh, leaky_relu, mish, selu, silu
@@ -23,3 +25,61 @@ from graphc.nn.padding import sequence_mask
 from graphc.nn.recurrent import Bidirectional, Stacked, unroll
 from graphc.nn.sequential import Residual, Sequential
 from graphc.nn.standardize import Standardize
+
+__all__ = [
+    "BatchNorm",
+    "Bidirectional",
+    "Cell",
+    "Conv1d",
+    "Conv2d",
+    "Dropout",
+    "Embedding",
+    "GRUCell",
+    "GatedLinearCell",
+    "LSTMCell",
+    "Layer",
+    "LayerNorm",
+    "LayerNormLSTMCell",
+    "Linear",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RNNCell",
+    "Residual",
+    "Sequential",
+    "Stacked",
+    "Standardize",
+    "attention",
+    "attention_weights",
+    "avg_pool1d",
+    "avg_pool2d",
+    "beam_search",
+    "conv1d",
+    "conv2d",
+    "dropout",
+    "elu",
+    "flatten",
+    "from_torch",
+    "gelu",
+    "glu",
+    "hardtanh",
+    "init",
+    "leaky_relu",
+    "max_pool1d",
+    "max_pool2d",
+    "mish",
+    "output_lengths",
+    "selu",
+    "sequence_mask",
+    "silu",
+    "sinusoidal_positions",
+    "unroll",
+]
+
+
+class _FromTorch(Protocol):
+    def __call__(
+        self, module: Any, prefix: str = "", *, nonlinearity: str | None = None
+    ) -> RNNCell | GRUCell | LSTMCell | Bidirectional | Stacked: ...
+
+
+from_torch: _FromTorch  # `graphc` binds it to `interop.torch_weights.from_torch`, since imports only run downward

@@ -10,11 +10,13 @@ from graphc.ops.operands import floating
 
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, and `negative_slope`·x elsewhere."""
     x = floating(x)
     return ops.where(x > 0, x, negative_slope * x)
 
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, and `alpha`·(exp(x) - 1) elsewhere."""
     x = floating(x)
     return ops.where(x > 0, x, alpha * ops.expm1(x))
 
@@ -40,10 +42,12 @@ def silu(x: Any) -> Tensor:
 
 
 def mish(x: Any) -> Tensor:
+    """x·tanh(softplus(x)), a smooth relu that dips below 0."""
     return ops.tanh(ops.softplus(x)) * floating(x)
 
 
 def hardtanh(x: Any, low: float = -1.0, high: float = 1.0) -> Tensor:
+    """x clipped to the range from `low` to `high`."""
     return ops.clip(floating(x), low, high)
 
 

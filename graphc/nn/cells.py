@@ -50,6 +50,7 @@ class _Dense(Cell):
         self.b = ops.param(init.uniform(width, bound), "b") if bias else None
 
     def initial(self, batch: Any) -> Any:
+        """A zero state of shape (batch, hidden), in the weights' dtype."""
         return ops.zeros((batch, self.hidden), self.U.dtype)
 
 
@@ -67,6 +68,7 @@ class RNNCell(_Dense):
         self.nonlinearity = nonlinearity
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
+        """The next h, and the same under the name "h"."""
         sums = _plus(x @ self.W + carry @ self.U, self.b)
         h = ops.tanh(sums) if self.nonlinearity == "tanh" else ops.relu(sums)
         return h, {"h": h}
@@ -82,6 +84,7 @@ class GRUCell(_Dense):
         self.b_candidate = ops.param(init.uniform(hidden, hidden**-0.5), "b_candidate") if bias else None
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
+        """The next h, and by name "h", "reset", "update" and "candidate"."""
         xr, xz, xn = ops.split(_plus(x @ self.W, self.b), 3, axis=-1)
         hr, hz, hn = ops.split(carry @ self.U, 3, axis=-1)
         r, z = ops.sigmoid(xr + hr), ops.sigmoid(xz + hz)
@@ -96,9 +99,11 @@ class LSTMCell(_Dense):
     gates = 4
 
     def initial(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """Zero states (h, c), each of shape (batch, hidden)."""
         return super().initial(batch), super().initial(batch)
 
     def activations(self, carry: Any, x: Tensor) -> tuple[Any, Activations]:
+        """The next (h, c), and by name "h", "c", "input", "forget", "candidate" and "output"."""
         h, c = carry
         i, f, g, o = ops.split(self._gate_inputs(_plus(x @ self.W + h @ self.U, self.b)), 4, axis=-1)
         i, f, g, o = ops.sigmoid(i), ops.sigmoid(f), ops.tanh(g), ops.sigmoid(o)
@@ -140,6 +145,7 @@ class GatedLinearCell(Cell):
         self.log_rate = ops.param(np.linspace(np.log(0.01), np.log(2), hidden), "log_rate")  # long to short memories
 
     def activations(self, carry: Tensor, x: Tensor) -> tuple[Tensor, Activations]:
+        """The next c, and by name "h", "c", "forget" (a) and "output" (the gate)."""
         delta, v, g = ops.split(_plus(x @ self.W, self.b), 3, axis=-1)
         a = ops.exp(-ops.softplus(delta) * ops.exp(self.log_rate))
         c = a * carry + (1 - a) * v

@@ -9,15 +9,18 @@ from graphc.errors import ShapeError
 from graphc.graph import streams
 from graphc.graph.dtypes import Array
 
+__all__ = ["kaiming_normal", "kaiming_uniform", "normal", "orthogonal", "uniform", "xavier_normal", "xavier_uniform"]
+
 Shape = int | Sequence[int]
 
 
 def uniform(shape: Shape, bound: float = 1.0) -> Array:
-    """Between -bound and bound."""
+    """Values drawn uniformly between -bound and bound."""
     return streams.generator().uniform(-bound, bound, shape)
 
 
 def normal(shape: Shape, std: float = 1.0) -> Array:
+    """Normal values with mean 0 and standard deviation `std`."""
     return streams.generator().normal(0, std, shape)
 
 
@@ -34,6 +37,7 @@ def xavier_uniform(shape: Shape, gain: float = 1.0) -> Array:
 
 
 def xavier_normal(shape: Shape, gain: float = 1.0) -> Array:
+    """Glorot's, normal: the standard deviation is gain·sqrt(2 / (fan in + fan out))."""
     return normal(shape, gain * math.sqrt(2 / sum(_fans(shape))))
 
 
@@ -43,6 +47,7 @@ def kaiming_uniform(shape: Shape, gain: float = math.sqrt(2)) -> Array:
 
 
 def kaiming_normal(shape: Shape, gain: float = math.sqrt(2)) -> Array:
+    """He's, normal: the standard deviation is gain / sqrt(fan in)."""
     return normal(shape, gain / math.sqrt(_fans(shape)[0]))
 
 

@@ -118,6 +118,7 @@ class Stacked(Layer):
         self.between = Dropout(dropout) if dropout else None
 
     def initial(self, batch: Any) -> list[Any]:
+        """A list of the cells' first carries, from the bottom up."""
         return [_initial(cell, batch) for cell in self.cells]
 
     def __call__(self, carry: Any, x: Any, *, training: bool | None = None) -> tuple[list[Any], Any]:
@@ -149,6 +150,7 @@ class Bidirectional(Layer):
         self.forward, self.backward = forward, backward
 
     def initial(self, batch: Any) -> tuple[Any, Any]:
+        """The first carries of the forward and the backward cell."""
         return _initial(self.forward, batch), _initial(self.backward, batch)
 
     def __call__(self, *arguments: Any) -> NoReturn:

@@ -59,28 +59,34 @@ def asarray(value: Any, dtype: Any = None) -> Tensor:
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """A tensor of `shape` filled with `fill_value`, which may be any tensor that broadcasts to it."""
     value, shape = asarray(fill_value, dtype), as_shape(shape)
     return operands.stretch(value, shape, f"cannot fill {shape} with shape {value.shape}")
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tensor:
+    """A tensor of zeros, float32 by default. `shape` may hold named sizes."""
     return full(shape, 0, FLOAT32 if dtype is None else dtype)
 
 
 def ones(shape: Any, dtype: Any = None) -> Tensor:
+    """A tensor of ones, float32 by default. `shape` may hold named sizes."""
     return full(shape, 1, FLOAT32 if dtype is None else dtype)
 
 
 def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """`fill_value` in the shape of `x`, and in its dtype unless `dtype` is given."""
     x = as_tensor(x)
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
 
 
 def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    """Zeros in the shape of `x`, and in its dtype unless `dtype` is given."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    """Ones in the shape of `x`, and in its dtype unless `dtype` is given."""
     return full_like(x, 1, dtype)
 
 
@@ -113,6 +119,7 @@ def _diagonal_offsets(rows: Any, columns: Any) -> Tensor:
 
 
 def eye(n_rows: Any, n_cols: Any = None, k: int = 0, dtype: Any = None) -> Tensor:
+    """A matrix with ones on diagonal `k` (above the main one if positive) and zeros elsewhere."""
     diagonal = _diagonal_offsets(n_rows, n_rows if n_cols is None else n_cols) == k
     return asarray(diagonal, FLOAT32 if dtype is None else dtype)
 
@@ -126,8 +133,10 @@ def _triangle(x: Any, k: int, lower: bool) -> Tensor:
 
 
 def tril(x: Any, k: int = 0) -> Tensor:
+    """The lower triangle of the last two axes: `x` with zeros above diagonal `k`."""
     return _triangle(x, k, lower=True)
 
 
 def triu(x: Any, k: int = 0) -> Tensor:
+    """The upper triangle of the last two axes: `x` with zeros below diagonal `k`."""
     return _triangle(x, k, lower=False)

@@ -136,11 +136,13 @@ def _lookup(x: Tensor, arrays: dict[int, Tensor], gone: list[int]) -> Tensor:
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    """The slices of `x` at `indices` along `axis`, or elements of `x.flatten()`. A bad index fails the call."""
     x = as_tensor(x).flatten() if axis is None else as_tensor(x)
     return index(x, (slice(None),) * as_axis(axis or 0, x.ndim) + (as_indices(indices),))
 
 
 def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
+    """For each position of the other axes, the elements at its own `indices` along `axis`."""
     x, indices = as_tensor(x), as_indices(indices)
     if x.ndim != indices.ndim:
         raise ShapeError(f"take_along_axis needs equally many axes, but got {x.shape} and {indices.shape}")

@@ -16,6 +16,7 @@ from graphc.primitives.matmul import MATMUL, by_matrix
 
 
 def matmul(x1: Any, x2: Any) -> Tensor:
+    """The matrix product `x1 @ x2`. Leading axes broadcast, and a vector counts as a row or a column."""
     a, b = promote(x1, x2, least=INT32)
     problem = f"matmul cannot multiply the shapes {a.shape} and {b.shape}"
     if a.ndim == 0 or b.ndim == 0:
@@ -40,17 +41,20 @@ def _product(a: Tensor, b: Tensor, problem: str) -> Tensor:
 
 
 def vecdot(x1: Any, x2: Any, axis: int = -1) -> Tensor:
+    """The dot products of vectors along `axis`. The other axes broadcast."""
     a, b = (views.move_axis(x, operands.as_axis(axis, x.ndim), x.ndim - 1) for x in promote(x1, x2))
     problem = f"vecdot needs vectors of one length, but got {a.shape} and {b.shape}"
     return reductions.sum(a * conform(b, (*b.shape[:-1], a.shape[-1]), problem), -1)
 
 
 def outer(x1: Any, x2: Any) -> Tensor:
+    """The matrix of all products x1[i] * x2[j]. Both arguments are flattened first."""
     a, b = promote(x1, x2)
     return a.flatten()[:, None] * b.flatten()
 
 
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
+    """Contract the last `axes` axes of `x1` with the first of `x2`, or the axes in a pair of lists."""
     a, b = promote(x1, x2)
     left, right = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
     left, right = as_axes(left, a.ndim), as_axes(right, b.ndim)

@@ -17,7 +17,7 @@ from graphc.primitives.views import with_size
 
 
 def reshape(x: Any, shape: Any) -> Tensor:
-    """One size may be -1, to take up the rest."""
+    """The same elements, in row-major order, in a new shape. One size may be -1, to take up the rest."""
     x, wanted = as_tensor(x), operands.as_dims(shape)
     problem = f"cannot reshape {x.shape} to {wanted}"
     if -1 in wanted:
@@ -29,6 +29,7 @@ def reshape(x: Any, shape: Any) -> Tensor:
 
 
 def permute_dims(x: Any, axes: Any) -> Tensor:
+    """`x` with its axes reordered: axis i of the result is axis `axes[i]` of `x`."""
     x = as_tensor(x)
     order = as_axes(axes, x.ndim)
     if len(order) != x.ndim:
@@ -37,6 +38,7 @@ def permute_dims(x: Any, axes: Any) -> Tensor:
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    """`x` with two of its axes exchanged."""
     x = as_tensor(x)
     order = list(range(x.ndim))
     first, second = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
@@ -45,10 +47,12 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
 
 
 def matrix_transpose(x: Any) -> Tensor:
+    """`x` with its last two axes exchanged, which transposes each matrix of a batch."""
     return swapaxes(x, -1, -2)
 
 
 def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
+    """`x` with the axes `source` moved to `destination`. The others keep their order."""
     x = as_tensor(x)
     moved, places = as_axes(source, x.ndim), as_axes(destination, x.ndim)
     if len(moved) != len(places):
@@ -60,6 +64,7 @@ def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
 
 
 def expand_dims(x: Any, axis: Any = 0) -> Tensor:
+    """`x` with a new axis of size 1 at each position `axis` of the result."""
     x = as_tensor(x)
     ndim = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
     new, old = as_axes(axis, ndim), iter(x.shape)
@@ -67,6 +72,7 @@ def expand_dims(x: Any, axis: Any = 0) -> Tensor:
 
 
 def squeeze(x: Any, axis: Any = None) -> Tensor:
+    """`x` without the given axes, which must have size 1. By default, without all of literal size 1."""
     x = as_tensor(x)
     gone = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else as_axes(axis, x.ndim)
     for i in gone:
@@ -75,11 +81,13 @@ def squeeze(x: Any, axis: Any = None) -> Tensor:
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
+    """`x` stretched to `shape` by NumPy's broadcasting rules."""
     x, shape = as_tensor(x), as_shape(shape)
     return operands.stretch(x, shape, f"cannot broadcast the shape {x.shape} to {shape}")
 
 
 def broadcast_arrays(*arrays: Any) -> list[Tensor]:
+    """The arguments, each stretched to their common shape."""
     return operands.broadcast_together([as_tensor(x) for x in arrays], "broadcast_arrays")
 
 
@@ -91,6 +99,7 @@ def _parts(arrays: Sequence[Any], what: str) -> list[Tensor]:
 
 
 def concat(arrays: Sequence[Any], axis: int | None = 0) -> Tensor:
+    """Join tensors along an existing axis, promoting their dtypes. `axis=None` flattens them first."""
     parts = _parts(arrays, "concat")
     if axis is None:
         return views.concat([part.flatten() for part in parts], 0)
@@ -104,16 +113,18 @@ def concat(arrays: Sequence[Any], axis: int | None = 0) -> Tensor:
 
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
     parts = operands.same_shape(_parts(arrays, "stack"), "stack")
     return concat([expand_dims(part, axis) for part in parts], axis)
 
 
 def unstack(x: Any, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `x` along `axis`, as a tuple. That axis needs a literal size."""
     return tuple(moveaxis(x, axis, 0))
 
 
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    """A number of equal parts, or the parts between the given indices."""
+    """Split `x` along `axis` into a number of equal parts, or at the given indices."""
     x = as_tensor(x)
     axis = as_axis(axis, x.ndim)
     if hasattr(indices_or_sections, "__iter__"):
@@ -129,6 +140,7 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
 
 
 def flip(x: Any, axis: Any = None) -> Tensor:
+    """`x` reversed along `axis`: an int, a tuple, or None for all."""
     result = as_tensor(x)
     for each in as_axes(axis, result.ndim):
         result = views.flip(result, each)
@@ -136,6 +148,7 @@ def flip(x: Any, axis: Any = None) -> Tensor:
 
 
 def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
+    """`x` rotated by `shift` places along `axis`: what leaves at the end comes in at the start."""
     result = as_tensor(x)
     if axis is None:
         return views.reshape(roll(result.flatten(), shift, 0), result.shape)
@@ -165,6 +178,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
 
 
 def tile(x: Any, repetitions: Any) -> Tensor:
+    """`x` as a whole repeated `repetitions[i]` times along axis i. `repeat` repeats each element."""
     x, counts = as_tensor(x), as_shape(repetitions)
     ndim = max(x.ndim, len(counts))
     pairs = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape))
@@ -174,7 +188,7 @@ def tile(x: Any, repetitions: Any) -> Tensor:
 
 
 def pad(x: Any, pad_width: Any, constant_values: Any = 0) -> Tensor:
-    """`pad_width` is one width, one (before, after) pair, or a pair for each axis."""
+    """Pad with a constant. `pad_width` is one width, one (before, after) pair, or a pair for each axis."""
     result = as_tensor(x)
     pad_width = pad_width.tolist() if isinstance(pad_width, np.ndarray) else pad_width
     widths = list(pad_width) if isinstance(pad_width, tuple | list) else [pad_width] * 2

@@ -53,6 +53,7 @@ def _sum_type(x: Tensor) -> dtypes.DType:
 
 
 def sum(x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The sum over `axis` (an int, a tuple, or None for all). Booleans and integers add up as int64."""
     return _reduce(reductions.SUM, _summable(x, dtype), axis, keepdims)
 
 
@@ -63,10 +64,12 @@ def _extreme(primitive: Primitive, x: Any, axis: Any, keepdims: bool) -> Tensor:
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """The largest element over `axis`, or over all axes. NaN propagates, and an empty axis is an error."""
     return _extreme(reductions.MAX, x, axis, keepdims)
 
 
 def min(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """The smallest element over `axis`, or over all axes. NaN propagates, and an empty axis is an error."""
     return _extreme(reductions.MIN, x, axis, keepdims)
 
 
@@ -77,11 +80,13 @@ def _for_moments(x: Any) -> tuple[Tensor, dtypes.DType]:
 
 
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """The mean over `axis` (an int, a tuple, or None for all). That of integers or booleans is float32."""
     x, dtype = _for_moments(x)
     return cast(sum(x, axis, keepdims=keepdims) / _count(x, axis), dtype)
 
 
 def var(x: Any, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """The variance over `axis`: squared deviations over N - `correction`. Pass 1 for the unbiased estimate."""
     x, dtype = _for_moments(x)
     centred = x - mean(x, axis, keepdims=True)
     freedom = elementwise.maximum(as_tensor(_count(x, axis), x.dtype) - correction, 0)
@@ -94,18 +99,22 @@ def _root(squares: Tensor) -> Tensor:
 
 
 def std(x: Any, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation, the square root of `var`. Its gradient is 0 where all elements are equal."""
     return _root(var(x, axis, correction, keepdims))
 
 
 def count_nonzero(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """How many elements along `axis` are not 0, as int64."""
     return sum(astype(x, BOOL), axis, keepdims=keepdims)
 
 
 def any(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """Whether some element along `axis` is true or nonzero. It is False for an empty axis."""
     return _reduce(reductions.MAX, cast(astype(x, BOOL), INT32), axis, keepdims) > 0
 
 
 def all(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """Whether every element along `axis` is true or nonzero. It is True for an empty axis."""
     return ~any(~astype(x, BOOL), axis, keepdims)
 
 
@@ -118,10 +127,12 @@ def _first_extreme(primitive: Primitive, x: Any, axis: int | None, keepdims: boo
 
 
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element, or of the first NaN. With no `axis`, it indexes `x.flatten()`."""
     return _first_extreme(reductions.MAX, x, axis, keepdims)
 
 
 def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element, or of the first NaN. With no `axis`, it indexes `x.flatten()`."""
     return _first_extreme(reductions.MIN, x, axis, keepdims)
 
 
@@ -181,14 +192,17 @@ def _cumulative(x: Tensor, axis: int | None, include_initial: bool, combine: Any
 
 
 def cumulative_sum(x: Any, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+    """Running sums along `axis`, or along `x.flatten()`. `include_initial` puts a 0 first."""
     return _cumulative(_summable(x, dtype), axis, include_initial, elementwise.add, 0)
 
 
 def cumulative_prod(x: Any, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+    """Running products along `axis`, or along `x.flatten()`. `include_initial` puts a 1 first."""
     return _cumulative(_summable(x, dtype), axis, include_initial, elementwise.multiply, 1)
 
 
 def prod(x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The product over `axis` (an int, a tuple, or None for all). Its gradient is exact at zeros too."""
     x = _summable(x, dtype)
     axes = as_axes(axis, x.ndim)
     rows = _as_rows(x, axes)  # a scan never divides, so zeros are right in derivatives of any order
@@ -204,15 +218,17 @@ def _along_rows(primitive: Primitive, x: Any, axis: Any) -> Tensor:
 
 
 def softmax(x: Any, axis: Any = -1) -> Tensor:
-    """A row that is all -inf gives 0."""
+    """exp(x) / sum(exp(x)) over `axis`, without overflow. A row that is all -inf gives 0."""
     return _along_rows(reductions.SOFTMAX, x, axis)
 
 
 def log_softmax(x: Any, axis: Any = -1) -> Tensor:
+    """x - logsumexp(x) over `axis`: the log of `softmax`, accurate where that underflows."""
     return _along_rows(reductions.LOG_SOFTMAX, x, axis)
 
 
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))) over `axis`, without overflow or underflow."""
     x = floating(x)
     axes = as_axes(axis, x.ndim)
     return _finish(reductions.LOGSUMEXP(_as_rows(x, axes)), x, axes, keepdims)

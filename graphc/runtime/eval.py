@@ -39,4 +39,4 @@ def values_of(outputs: Sequence[Tensor], feed: Mapping[Any, Any]) -> list[Array]
     return values
 
 
-Tensor.evaluator = values_of
+Tensor._evaluator = values_of
