@@ -54,7 +54,8 @@ def test_callables_have_a_name_a_signature_and_a_docstring(package):
             for key, member in members(value) if inspect.isclass(value) else ():
                 doc = member.__doc__ or inspect.getdoc(getattr(value, key))  # an override keeps its base's contract
                 found += [f"{name}.{key} {fault}" for fault in faults(key, member, doc)]
-    assert docs and found == []
+    assert found == []
+    assert docs
 
 
 @pytest.mark.parametrize("package", [each for each in PACKAGES if hasattr(each, "__path__")], ids=lambda p: p.__name__)

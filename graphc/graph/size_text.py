@@ -31,9 +31,10 @@ def _equivalents(dim: Dim, atom: Atom) -> Iterator[Dim]:
     if atom.kind == "clamp":
         yield from (sizes.replace(dim, atom, form) for form in _forms_of_clamp(*atom.args))
     elif (least := sizes.threshold(atom)) is not None:
-        count, below, above = show(atom.args[0]), sizes.replace(dim, atom, 0), sizes.replace(dim, atom, 1)
-        yield _piece(f"{_tight(below)} if {count} < {least} else {_tight(above)}", "conditional")
-        yield below + _piece(f"{_tight(above - below)} if {count} >= {least} else 0", "conditional")
+        count, below, above = _tight(atom.args[0]), sizes.replace(dim, atom, 0), sizes.replace(dim, atom, 1)
+        whole = _piece(f"{_tight(below)} if {count} < {least} else {_tight(above)}", "conditional")
+        extra = _piece(f"{_tight(above - below)} if {count} >= {least} else 0", "conditional")
+        yield min(whole, below + extra, key=lambda form: len(show(form)))
     else:
         yield from _forms_of_division(dim, atom)
 
@@ -72,14 +73,21 @@ def _piece(text: str, kind: str = "call") -> Dim:
     return Size({(Atom(text, kind),): 1})
 
 
+def grouped(dim: Dim) -> str:
+    """The text, in parentheses if it has an operator with spaces outside any of its own."""
+    text = show(dim)
+    loose = any(c == " " and text.count("(", 0, i) == text.count(")", 0, i) for i, c in enumerate(text))
+    return f"({text})" if loose else text
+
+
 def _operand(dim: Dim) -> str:
     text = show(dim)
-    return text if text.isidentifier() or text.isdigit() else f"({text})"
+    return f"({text})" if any(operator in text for operator in "*/-") else grouped(dim)
 
 
 def _tight(dim: Dim) -> str:
     text = show(dim)
-    return f"({text})" if " if " in text else text
+    return grouped(dim) if " if " in text else text
 
 
 def _polynomial(dim: Dim) -> str:

@@ -96,11 +96,11 @@ class ParallelFunction(ABC):
             self._world.comm.Bcast(buffer)
         snapshot.restore()
 
-    def explain(self, code: bool = False) -> str:
+    def explain(self, code: bool = False, *, brief: bool = False) -> str:
         """As a `gx.Function`'s, for each half."""
-        from graphc.program.text import Explanation
+        from graphc.program.explain import Explanation
 
-        return Explanation("\n".join(half.explain(code) for half in self.halves))
+        return Explanation("\n".join(half.explain(code, brief=brief) for half in self.halves))
 
     def connect(self) -> None:
         """Called once, when all ranks have compiled."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from graphc.graph import sizes
+from graphc.graph import size_text, sizes
 from graphc.graph.context import Source
 from graphc.graph.dtypes import INT64, DType
 from graphc.graph.sizes import Dim, Shape
@@ -110,7 +110,7 @@ class Reduction(NamedTuple):
 
 
 def shape_text(shape: Shape) -> str:
-    return " x ".join(f"({size})" if " " in str(size) else str(size) for size in shape) or "1"
+    return " x ".join(map(size_text.grouped, shape)) or "1"
 
 
 class Item(ABC):
@@ -127,6 +127,7 @@ class Item(ABC):
         """What it reads and writes, apart from its body."""
 
     def accesses(self) -> list[Access]:
+        """What it reads and writes, its body included."""
         return [access for item in self.walk() for access in item.own_accesses()]
 
     @property
@@ -168,9 +169,11 @@ class Item(ABC):
         return [kernel for item in self.body for kernel in item.kernels()]
 
     def loops(self) -> list[Loop]:
+        """The loops among the items of `walk`."""
         return [loop for item in self.body for loop in item.loops()]
 
     def products(self) -> list[Product]:
+        """The matrix products among the items of `walk`."""
         return [product for item in self.body for product in item.products()]
 
     @property
@@ -183,6 +186,7 @@ class Item(ABC):
         return self.length * sizes.total(item.flops() for item in self.body)
 
     def elementwise_ops(self) -> Dim:
+        """How many ops and stores its sweeps run, those of its body included."""
         own = self.sweep_rows * sizes.total(sweep.width * sweep.size for sweep in self.sweeps)
         return own + self.length * sizes.total(item.elementwise_ops() for item in self.body)
 
@@ -255,10 +259,12 @@ class ColumnKernel(Kernel):
 
     @property
     def combine(self) -> str:
+        """How rows that meet are joined: "add", "maximum", "minimum" or "set"."""
         return str(self.sweep.stores[0].combine)
 
     @property
     def scatters(self) -> bool:
+        """Whether an index chooses the place of each row."""
         return self.sweep.stores[0].shift is not None
 
     @property
@@ -315,6 +321,7 @@ class Product(Kernel):
 
     @property
     def is_batched(self) -> bool:
+        """Whether it is many products, each with its own right operand."""
         return len(self.out.shape) > 2
 
     @property
@@ -399,6 +406,7 @@ class Loop(Item):
 
     @property
     def is_branch(self) -> bool:
+        """Whether it runs its body once or not at all."""
         return self.running is not None and self.length == 1
 
     def stride_of(self, view: View) -> Dim:
@@ -438,6 +446,7 @@ class Program:
 
     @property
     def items(self) -> list[Item]:
+        """The items of both phases, in the order in which they run."""
         return [*self.compute, *self.commit]
 
     def users(self) -> dict[Buffer, set[Item]]:

@@ -150,19 +150,19 @@ class Function:
             message = "the gradient is not finite (NaN or inf) or too large to square, so this step was skipped"
             warnings.warn(message, SkippedStepWarning, stacklevel=3)
 
-    def explain(self, code: bool = False) -> str:
-        """Print the Program: its kernels and loops, with the lines that they came from. Also returns the text.
+    def explain(self, code: bool = False, *, brief: bool = False) -> str:
+        """Print a summary of the loops and costs, then every kernel, with your source lines. Also returns the text.
 
-        With `code`, the generated code follows.
+        `brief` leaves out the kernels. With `code`, the generated code follows.
         """
-        from graphc.program.text import Explanation, describe
+        from graphc.program.explain import Explanation, describe
 
-        text = describe(self.step, self.step.program, self.executor, code)
+        text = describe(self.step, self.step.program, self.executor, code, brief)
         print(text)
         return Explanation(text)
 
     def profile(self, /, *arguments: Any, **by_name: Any) -> "Profile":
-        """The time of each kernel in a call with these arguments."""
+        """The time of each source line and each kernel in a call with these arguments. No variable changes."""
         from graphc.runtime.profile import measure
 
         arrays, shapes = self._read(arguments, by_name)

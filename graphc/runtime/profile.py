@@ -1,18 +1,21 @@
 """Where a step's time goes."""
 
+import linecache
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from graphc.errors import GraphcError
 from graphc.graph import sizes, variable
-from graphc.program import text
+from graphc.graph.context import Source
+from graphc.program.explain import lines_of
 from graphc.program.program import Item, kernels
 from graphc.runtime.backend import Compilation
 
 _SECONDS = 0.3
-_ROWS_SHOWN = 25
+_LINES_SHOWN, _KERNELS_SHOWN = 10, 25
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,25 @@ class Entry:
 
 @dataclass(frozen=True)
 class Profile:
-    """It prints as a table, the slowest kernel first."""
+    """It prints as two tables, by source line and by kernel, the slowest first.
+
+    `by_line` has the seconds of each line. A fused kernel's time is divided equally among the lines that it came from.
+    """
 
     seconds: float
     entries: list[Entry]
+    by_line: dict[Source, float]
 
     def __repr__(self) -> str:
-        rows = [f"{self.seconds * 1e3:.3f} ms a call", f"{'ms':>9} {'share':>6} {'GFLOP/s':>8}  work"]
-        for entry in self.entries[:_ROWS_SHOWN]:
+        rows = [f"{self.seconds * 1e3:.3f} ms a call", f"{'ms':>9} {'share':>6}  line"]
+        for source, seconds in list(self.by_line.items())[:_LINES_SHOWN]:
+            code = linecache.getline(*source).strip()
+            rows.append(f"{seconds * 1e3:9.3f} {seconds / self.seconds:6.1%}  {source}  {code:.80}".rstrip())
+        rows += ["", f"{'ms':>9} {'share':>6} {'GFLOP/s':>8}  work"]
+        for entry in self.entries[:_KERNELS_SHOWN]:
             rate = "" if entry.gflops is None else f"{entry.gflops:.0f}"
             rows.append(f"{entry.seconds * 1e3:9.3f} {entry.share:6.1%} {rate:>8}  {entry.work}    # {entry.lines}")
-        if rest := self.entries[_ROWS_SHOWN:]:
+        if rest := self.entries[_KERNELS_SHOWN:]:
             seconds, share = sum(entry.seconds for entry in rest), sum(entry.share for entry in rest)
             rows.append(f"{seconds * 1e3:9.3f} {share:6.1%} {'':>8}  {len(rest)} more")
         return "\n".join(rows)
@@ -64,13 +75,17 @@ def measure(step: Compilation, executor: Any, bound: Mapping[str, int], arrays: 
     ticks = {kernel: count - warm_up[kernel] for kernel, count in read_ticks().items()}
     total, entries = max(sum(ticks.values()), 1), []
     runs = dict(_repeats(step.program.items, bound, 1))
+    by_line: dict[Source, float] = defaultdict(float)
     for kernel in kernels(step.program.items):
         repeats = runs[kernel]
         share, flops = ticks[kernel] / total, repeats * sizes.evaluate(kernel.flops(), bound)
         rate = flops / (share * seconds) / 1e9 if flops and share else None
         work = kernel.title() + (f", {repeats} times" if repeats > 1 else "")
-        entries.append(Entry(work, text.lines_of(kernel), share * seconds, share, rate))
-    return Profile(seconds, sorted(entries, key=lambda entry: -entry.share))
+        entries.append(Entry(work, lines_of(kernel), share * seconds, share, rate))
+        for source in kernel.sources:
+            by_line[source] += share * seconds / len(kernel.sources)
+    slowest_lines = dict(sorted(by_line.items(), key=lambda line: -line[1]))
+    return Profile(seconds, sorted(entries, key=lambda entry: -entry.share), slowest_lines)
 
 
 def _repeats(items: Sequence[Item], bound: Mapping[str, int], times: int) -> Iterator[tuple[Item, int]]:

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphc.graph import walk
+from graphc.graph import sizes, walk
 from graphc.graph.naming import Name, Role
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
@@ -68,6 +68,15 @@ class _Roles:
         return _labels({x: 0 if losses else i for i, x in enumerate(forward)}, in_losses) | in_losses
 
 
+class _Verbatim(str):
+    __repr__ = str.__str__
+
+
+def _hashed_form(value: Any) -> Any:
+    """Saved files hold these hashes, so they must not depend on how sizes print."""
+    return _Verbatim(sizes.canonical(value)) if isinstance(value, sizes.Size) else value
+
+
 def _hash(*parts: Any) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
@@ -81,7 +90,7 @@ def _labels(roots: Mapping[Tensor, int], known: Mapping[Any, tuple[int, int]]) -
         if node.op in _TRANSPARENT:
             below[node] = sum(parts) % _MODULUS
         else:
-            attributes = [node.attrs.get(key) for key in _TELLING_ATTRIBUTES]
+            attributes = [_hashed_form(node.attrs.get(key)) for key in _TELLING_ATTRIBUTES]
             below[node] = _hash(node.op.name, attributes, known.get(node), sum(parts) if node.op is MULTIPLY else parts)
     above = defaultdict[Tensor, int](int, {root: _hash(tag, below[root]) for root, tag in roots.items()})
     for node in reversed(nodes):

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from graphc.graph.dtypes import FLOAT32, Array
+from graphc.program.explain import lines_of
 from graphc.program.memory import Buffer
-from graphc.program.text import lines_of
 from graphc_backends import cache
 from graphc_backends.cupy import tiers
 from graphc_backends.cupy.code import Repeat

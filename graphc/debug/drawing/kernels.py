@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from graphc.debug.drawing.canvas import Canvas, Drawing
-from graphc.program import text
+from graphc.program.explain import lines_of
 from graphc.program.memory import Buffer
 from graphc.program.program import Item, Kernel, Loop, kernels
 from graphc.runtime.function import Function
@@ -82,7 +82,7 @@ class _Painter:
     def kernel(self, kernel: Item) -> None:
         written = dict.fromkeys(_roots(kernel, writes=True))
         updated = ", ".join(self.names[root] for root in written if root in self.names)
-        notes = [_work(kernel), updated and f"updates {updated}", text.lines_of(kernel)]
+        notes = [_work(kernel), updated and f"updates {updated}", lines_of(kernel)]
         kind = _STYLES.get(kernel.kind, "plain")
         lines = [line for note in notes for line in textwrap.wrap(note, 48, break_on_hyphens=False)]
         self.canvas.box(kernel, "variable" if updated else kind, kernel.title(), *lines)
@@ -91,7 +91,7 @@ class _Painter:
             self.writers[root].append(kernel)
 
     def loop(self, loop: Loop) -> None:
-        with self.canvas.frame(loop.title(), text.lines_of(loop)):
+        with self.canvas.frame(loop.title(), lines_of(loop)):
             self.items(loop.body)
         body: dict[Hashable, int] = {kernel: place for place, kernel in enumerate(kernels(loop.body))}
         carried = {read.buffer for read, _ in loop.carries}

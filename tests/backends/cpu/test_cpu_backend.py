@@ -191,6 +191,8 @@ def test_profile_accounts_for_a_call_and_changes_nothing():
     assert sum(entry.share for entry in profile.entries) == pytest.approx(1)
     assert sum(entry.gflops is not None for entry in profile.entries) == 2
     assert Path(__file__).name in repr(profile)
+    assert sum(profile.by_line.values()) == pytest.approx(profile.seconds)
+    assert "gx.compile([x]" in repr(profile)
     assert (weight.value == 1).all()
 
 
