@@ -1,7 +1,7 @@
 """Sizes as a person would write them.
 
 The canonical form has only `max(p, 0)` and `p // q`. Printing tries each identity that brings back `min`, `max`, `%`,
-`ceil` or a conditional, and keeps it if the result is simpler. The text is a Python expression for the size.
+ceiling division or a conditional, and keeps it if the result is simpler. The text is a Python expression.
 """
 
 from __future__ import annotations
@@ -55,12 +55,13 @@ def _forms_of_division(dim: Dim, atom: Atom) -> Iterator[Dim]:
     quotient = _piece(f"{_operand(a)}//{_operand(b)}", "infix")
 
     def ceiling(top: Dim) -> Dim:
-        return _piece(f"ceil({_operand(top)}/{_operand(b)})")
+        return _piece(f"{_operand(top + b - 1)}//{_operand(b)}", "infix")
 
     # The canonical form has no negative factor above an int: it holds -n // 4 as 3*n // 4 - n.
     shifts = [0, sizes.from_terms((monomial, 1) for monomial in sizes.terms(a))] if isinstance(b, int) else [0]
-    forms = [quotient, *(shift - ceiling(shift * b - a) for shift in shifts)]
-    forms += [ceiling(a - b + 1), ceiling(a + 1) - 1] if sizes.is_nonnegative(b) else []
+    forms = [quotient]
+    if sizes.is_nonnegative(b):
+        forms += [ceiling(a + 1) - 1, *(shift - ceiling(shift * b - a) for shift in shifts)]
     yield from (sizes.replace(dim, atom, form) for form in forms)
 
     times, rest = sizes.split_multiples(sizes.replace(dim, atom, quotient), quotient * b)

@@ -1,6 +1,5 @@
 """How sizes print."""
 
-import math
 import random
 
 import pytest
@@ -25,10 +24,10 @@ TEXTS = {
     "n % 4": n % 4,
     "(n + 1) % m": (n + 1) % m,
     "(-n) % 4": -n % 4,
-    "ceil(n/4)": (n + 3) // 4,
-    "ceil(n/8)": -(-n // 8),
-    "ceil(n/m)": (n + m - 1) // m,
-    "ceil(m/n)": -(-m // n),
+    "(n + 3)//4": (n + 3) // 4,
+    "(n + 7)//8": -(-n // 8),
+    "(m + n - 1)//m": (n + m - 1) // m,
+    "(m + n - 1)//n": -(-m // n),
     "n if m*n < 100 else 0": n - long * n,
     "0 if m*n < 100 else n": long * n,
 }
@@ -58,4 +57,4 @@ def test_the_text_is_a_python_expression_for_the_size():
     rng = random.Random(0)
     for size in [random_size(rng, 3) for _ in range(300)]:
         for values in [{"n": rng.randrange(12), "m": rng.randrange(12)} for _ in range(8)]:
-            assert eval(repr(size), {"ceil": math.ceil}, values) == sizes.evaluate(size, values), (size, values)
+            assert eval(repr(size), {}, values) == sizes.evaluate(size, values), (size, values)
