@@ -101,7 +101,7 @@ def _deferred(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[Tensor]
 
 def _may_change(expr: Expr, changing: set[Buffer], own: set[View]) -> bool:
     """Whether `expr` reads a variable that is being updated, other than the very element that it replaces."""
-    if expr.name == "load" and expr.detail.buffer in changing and (expr.args or expr.detail not in own):
+    if expr.name == "load" and expr.known_view.buffer in changing and (expr.args or expr.known_view not in own):
         return True
     return any(_may_change(arg, changing, own) for arg in expr.args)
 

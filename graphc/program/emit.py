@@ -10,7 +10,7 @@ from graphc.graph.dtypes import FLOAT64, DType
 from graphc.graph.sizes import Shape
 from graphc.primitives.reductions import identity
 from graphc.program.accumulation import widens
-from graphc.program.expressions import Expr, cast, load, scaled, sweep_of
+from graphc.program.expressions import Expr, cast, constant, load, scaled, sweep_of
 from graphc.program.fuse import Block
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, RowKernel
@@ -49,17 +49,17 @@ class Emitter:
         return load(view)
 
     def in_memory(self, expr: Expr, shape: Shape) -> View:
-        view: View = expr.view or self.store(expr, temporary(shape, expr.dtype)).detail
+        view = expr.view or self.store(expr, temporary(shape, expr.dtype)).known_view
         return view
 
     def reshape(self, expr: Expr, old: Shape, new: Shape) -> Expr:
         result = expr.with_views(lambda view: view.reshaped(new))
-        return result or load(View.whole(self.store(expr, temporary(old, expr.dtype)).detail.buffer, new))
+        return result or load(View.whole(self.store(expr, temporary(old, expr.dtype)).known_view.buffer, new))
 
     def reduce(self, expr: Expr, shape: Shape, axes: Sequence[int], combine: str) -> Expr:
         """The reduction, with its axes kept at size 1. Trailing axes go along rows, the others across them."""
         if any(shape[axis] == 0 for axis in axes):
-            return Expr("literal", expr.dtype, detail=identity(combine, expr.dtype))
+            return constant(identity(combine, expr.dtype), expr.dtype)
         left = [axis for axis in sorted(axes) if shape[axis] != 1]
         count = sizes.product(shape[axis] for axis in left)
         if isinstance(count, int) and count <= _FEW_TERMS and count * expr.count <= _UNROLLED_OPS:

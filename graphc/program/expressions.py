@@ -8,23 +8,32 @@ from typing import Any
 from graphc.graph.dtypes import INT64, DType
 from graphc.graph.sizes import Dim, Shape
 from graphc.program.memory import View
-from graphc.program.program import INTEGERS, Op, Store, Sweep
+from graphc.program.sweeps import Constant, Index, Load, Op, Store, Strided, Sweep
 
 
 class Expr:
-    """An Op whose arguments are expressions. `count` is the size of the tree."""
+    """The elementwise primitive `name` on other expressions, or else any `op` on them. `count` is the tree's size."""
 
-    __slots__ = ("args", "count", "detail", "dtype", "name")
+    __slots__ = ("args", "count", "dtype", "name", "op")
 
-    def __init__(self, name: str, dtype: DType, args: Sequence[Expr] = (), detail: Any = None) -> None:
-        self.name, self.dtype, self.args, self.detail = name, dtype, tuple(args), detail
+    def __init__(self, name: str, dtype: DType, args: Sequence[Expr] = (), op: Op | None = None) -> None:
+        self.name, self.dtype, self.args, self.op = name, dtype, tuple(args), op or Op(name, dtype, ())
         self.count: int = 1 + sum(arg.count for arg in set(args))
+
+    @staticmethod
+    def of(op: Op, args: Sequence[Expr] = ()) -> Expr:
+        return Expr(op.name, op.dtype, args, op)
 
     @property
     def view(self) -> View | None:
         """Where the value lies, if it is just memory."""
-        stored = self.name == "load" and not self.args and self.detail.buffer is not INTEGERS
-        return self.detail if stored else None
+        return self.op.view if isinstance(self.op, Load) and not self.args else None
+
+    @property
+    def known_view(self) -> View:
+        """The view of an expression that is known to be a load or an index."""
+        assert isinstance(self.op, Strided)
+        return self.op.view
 
     def with_views(self, change: Callable[[View], View | None]) -> Expr | None:
         """The same ops on other views; None if `change` refuses one."""
@@ -33,9 +42,10 @@ class Expr:
         def visit(expr: Expr) -> Expr | None:
             if expr not in done:
                 args = [new for arg in expr.args if (new := visit(arg)) is not None]
-                detail = change(expr.detail) if expr.name == "load" else expr.detail
-                refused = len(args) < len(expr.args) or (expr.name == "load" and detail is None)
-                done[expr] = None if refused else Expr(expr.name, expr.dtype, args, detail)
+                op: Op | None = expr.op
+                if isinstance(op, Strided):
+                    op = None if (view := change(op.view)) is None else op.with_view(view)
+                done[expr] = None if op is None or len(args) < len(expr.args) else Expr.of(op, args)
             return done[expr]
 
         return visit(self)
@@ -47,13 +57,22 @@ class Expr:
 
 
 def load(view: View, *shift: Expr) -> Expr:
-    return Expr("load", view.buffer.dtype, shift, view)
+    return Expr.of(Load(view), shift)
+
+
+def constant(value: Any, dtype: DType) -> Expr:
+    return Expr.of(Constant(value, dtype))
+
+
+def index(shape: Shape, start: Dim = 0) -> Expr:
+    """`start`, `start + 1` and so on, in row-major order."""
+    return Expr.of(Index.counting(shape, start))
 
 
 def integer(value: Dim, shape: Shape) -> Expr:
     if isinstance(value, int):
-        return Expr("literal", INT64, detail=value)
-    return load(View.whole(INTEGERS, (), value).broadcast(shape))
+        return constant(value, INT64)
+    return index((), value).viewed(lambda view: view.broadcast(shape))
 
 
 def cast(expr: Expr, dtype: DType) -> Expr:
@@ -69,18 +88,17 @@ class Numbering:
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
-        self.known: dict[Any, int] = {}
+        self.known: dict[Op | Expr, int] = {}
 
     def add(self, op: Op) -> int:
-        key = (op.dtype, repr(op.detail)) if op.name == "literal" else op  # as text, so that -0.0 is not 0.0
-        if key not in self.known:
-            self.known[key] = len(self.ops)
+        position = self.known.setdefault(op, len(self.ops))
+        if position == len(self.ops):
             self.ops.append(op)
-        return self.known[key]
+        return position
 
     def add_tree(self, expr: Expr) -> int:
         if expr not in self.known:
-            self.known[expr] = self.add(Op(expr.name, expr.dtype, tuple(map(self.add_tree, expr.args)), expr.detail))
+            self.known[expr] = self.add(expr.op.with_args(tuple(map(self.add_tree, expr.args))))
         return self.known[expr]
 
 

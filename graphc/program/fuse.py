@@ -9,7 +9,8 @@ from graphc.graph.context import Source
 from graphc.graph.sizes import Shape
 from graphc.program.expressions import Numbering
 from graphc.program.memory import Buffer, View, row_pitch
-from graphc.program.program import Item, Op, RowKernel, Store, Sweep
+from graphc.program.program import Item, RowKernel
+from graphc.program.sweeps import Load, Store, Sweep
 
 MAX_KERNEL_OPS = 400  # keeps native compile time linear in the size of the graph
 _LOOK_BACK = 6
@@ -29,7 +30,7 @@ class _Draft:
         """The first sweep that `sweep` could be part of; None if it needs the work of other rows."""
         place = 0
         for load in sweep.loads():
-            written = self.stores.get(load.detail.buffer, ())
+            written = self.stores.get(load.view.buffer, ())
             if (source := self._source(load)) is not None:
                 place = max(place, source[0])
             elif written:
@@ -38,16 +39,16 @@ class _Draft:
                 place = max(place, 1 + max(position for position, _ in written))
         return place
 
-    def _source(self, load: Op) -> tuple[int, Store] | None:
+    def _source(self, load: Load) -> tuple[int, Store] | None:
         """The sweep and store that write exactly what `load` reads."""
-        written = () if load.args else self.stores.get(load.detail.buffer, ())
-        return next((pair for pair in written if pair[1].view == load.detail and not pair[1].combine), None)
+        written = () if load.args else self.stores.get(load.view.buffer, ())
+        return next((pair for pair in written if pair[1].view == load.view and not pair[1].combine), None)
 
-    def _stays_in_row(self, load: Op, written: Sequence[View]) -> bool:
+    def _stays_in_row(self, load: Load, written: Sequence[View]) -> bool:
         rows = self.kernel.rows
         if not rows or load.args:
             return not rows
-        pitches = {row_pitch(view, len(rows), sizes.product(rows)) for view in (load.detail, *written)}
+        pitches = {row_pitch(view, len(rows), sizes.product(rows)) for view in (load.view, *written)}
         return len(pitches) == 1 and None not in pitches
 
     def take(self, sweep: Sweep, earliest: int, source: Source) -> None:
@@ -58,15 +59,15 @@ class _Draft:
             sweeps.append(Sweep(sweep.width, self.numberings[place].ops, []))
         moved: list[int] = []
         for op in sweep.ops:
-            origin = self._source(op) if op.name == "load" else None
+            origin = self._source(op) if isinstance(op, Load) else None
             if origin is not None and origin[0] == place:
                 moved.append(origin[1].value)
             else:
-                moved.append(self.numberings[place].add(op._replace(args=tuple(moved[arg] for arg in op.args))))
+                moved.append(self.numberings[place].add(op.with_args(tuple(moved[arg] for arg in op.args))))
         for store in sweep.stores:
             sweeps[place].stores.append(store._replace(value=moved[store.value]))
             self.stores[store.view.buffer].append((place, sweeps[place].stores[-1]))
-        self.read |= {load.detail.buffer for load in sweep.loads()}
+        self.read |= {load.view.buffer for load in sweep.loads()}
         self.kernel.sources.add(source)
 
 
@@ -89,7 +90,7 @@ class Block:
                 self.last_writer[access.view.buffer] = self.last_writer[access.view.buffer.root] = len(self.items) - 1
 
     def add(self, sweep: Sweep, source: Source) -> None:
-        needed = max((self.last_writer.get(load.detail.buffer, -1) for load in sweep.loads()), default=-1)
+        needed = max((self.last_writer.get(load.view.buffer, -1) for load in sweep.loads()), default=-1)
         later = range(max(needed + 1, len(self.items) - _LOOK_BACK, 0), len(self.items))
         for position in (needed, *later):
             if position in self.drafts and self._join(position, sweep, source, position == needed):
@@ -107,7 +108,7 @@ class Block:
         if fitted is None or (size and size + len(sweep.ops) > MAX_KERNEL_OPS):
             return False
         small = not draft.kernel.rows and all(sizes.typical(s.width) <= _NARROW for s in [fitted, *draft.kernel.sweeps])
-        shares = any(load.detail.buffer in draft.read for load in sweep.loads() if any(load.detail.strides))
+        shares = any(load.view.buffer in draft.read for load in sweep.loads() if any(load.view.strides))
         shares |= sweep.stores[0].view.buffer in draft.stores  # the parts of a concatenation
         earliest = draft.earliest_place(fitted) if related or shares or small or self.in_loop else None
         if earliest is None:

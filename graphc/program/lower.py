@@ -19,13 +19,14 @@ from graphc.primitives.tuples import RESULT, result_types
 from graphc.program import expressions, materialize, thin_products
 from graphc.program.commit import Commit
 from graphc.program.emit import Emitter, temporary
-from graphc.program.expressions import Expr, load
+from graphc.program.expressions import Expr, constant, load
 from graphc.program.fuse import Block
 from graphc.program.loop_storage import LoopStorage
 from graphc.program.memory import Buffer, View
 from graphc.program.optimize import optimize
 from graphc.program.order import in_order
-from graphc.program.program import INTEGERS, HostCall, Loop, Product, Program
+from graphc.program.program import HostCall, Loop, Product, Program
+from graphc.program.sweeps import Check
 
 _MAX_INLINED = 40
 
@@ -92,7 +93,8 @@ class _Lowering:
             return load(self.results[node.inputs[0]][node.attrs["position"]])
         args = [self.values[x] for x in node.inputs]
         if node.op.kind == "elementwise":
-            return self.maybe_store(node, Expr(node.op.name, node.dtype, args, node.attrs.get("failure")))
+            check = Check(node.attrs["failure"], node.dtype) if "failure" in node.attrs else None
+            return self.maybe_store(node, Expr(node.op.name, node.dtype, args, check))
         if node.op is TAKE:
             return self.maybe_store(node, self.lookup(node))
         if node.op is MATMUL:
@@ -107,11 +109,12 @@ class _Lowering:
         if isinstance(node, Variable):
             return load(self.variable(node))
         if node.op is leaves.LITERAL:
-            return Expr("literal", node.dtype, detail=node.attrs["value"])
+            return constant(node.attrs["value"], node.dtype)
         if node.op is leaves.SIZE:
             return expressions.integer(node.attrs["size"], ())
-        buffer = INTEGERS if node.op is leaves.IOTA else Buffer("constant", node.dtype, node.size, node)
-        return load(View.whole(buffer, node.shape))
+        if node.op is leaves.IOTA:
+            return expressions.index(node.shape)
+        return load(View.whole(Buffer("constant", node.dtype, node.size, node), node.shape))
 
     def maybe_store(self, node: Tensor, expr: Expr) -> Expr:
         reads = self.reads.get(node, 1)
@@ -126,7 +129,7 @@ class _Lowering:
         if node.op is views.RESHAPE:
             return self.emit.reshape(expr, x.shape, node.shape)
         if node.op is AT:
-            step = self.values[node.inputs[1]].detail.offset
+            step = self.values[node.inputs[1]].known_view.offset
             return expr.viewed(lambda view: view.at(step))
         if node.op is views.TRANSPOSE:
             return expr.viewed(lambda view: view.permuted(attrs["axes"]))
@@ -166,7 +169,7 @@ class _Lowering:
 
     def host_call(self, node: Tensor) -> list[View]:
         self.emit.source = node.source
-        inputs = [self.emit.store(self.values[x], temporary(x.shape, x.dtype)).detail for x in node.inputs]
+        inputs = [self.emit.store(self.values[x], temporary(x.shape, x.dtype)).known_view for x in node.inputs]
         wanted = {x.attrs["position"]: x for x in self.destinations if x.op is RESULT and x.inputs[0] is node}
         types = enumerate(result_types(node))
         outputs = [self.destination(wanted[i]) if i in wanted else temporary(*type_) for i, type_ in types]
@@ -180,7 +183,7 @@ class _Lowering:
         for initial, view in zip(region.loop.initials, storage.first):
             self.write(initial, view)
         for total in storage.totals.values():
-            self.emit.store(Expr("literal", total.buffer.dtype, detail=0), total)
+            self.emit.store(constant(0, total.buffer.dtype), total)
         self.emit.block, self.depth = Block(in_loop=True), self.depth + 1
         self.body(region, storage)
         body, self.emit.block, self.depth = self.emit.block.items, outer, self.depth - 1
@@ -193,7 +196,7 @@ class _Lowering:
                 self.values[result] = self.emit.store(self.values[result], self.destination(result))
 
     def body(self, region: Region, storage: LoopStorage) -> None:
-        self.values[region.loop.step] = load(View.whole(INTEGERS, (), sizes.named(storage.step)))
+        self.values[region.loop.step] = expressions.index((), sizes.named(storage.step))
         self.values |= {carry: load(read) for carry, (read, _) in zip(region.loop.carries, storage.carries)}
         own = {item for item in region.body.items if isinstance(item, Tensor)}
         destinations = {node: view for node, view in reversed(storage.writes) if node in own}

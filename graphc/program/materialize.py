@@ -12,7 +12,6 @@ from graphc.primitives.loops import AT, level
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.views import BROADCAST, CONCAT, SLICE
 from graphc.program.expressions import Expr
-from graphc.program.program import INTEGERS
 
 _QUICK_OPS = frozenset(
     ["add", "subtract", "multiply", "negative", "relu", "cast", "where", "less", "less_equal", "equal", "not_equal"]
@@ -39,7 +38,7 @@ def count_reads(outputs: Sequence[Tensor]) -> dict[Tensor, float]:
 def is_cheap(expr: Expr) -> bool:
     """Whether computing a value again, such as `x - mean`, beats storing it and reading it back."""
     parts = walk.postorder([expr], lambda part: part.args)
-    loads = [part.detail for part in parts if part.name == "load" and part.detail.buffer is not INTEGERS]
+    loads = [part.known_view for part in parts if part.name == "load"]
     large = [view for view in loads if all(stride != 0 or size == 1 for size, stride in zip(view.shape, view.strides))]
     work = [part for part in parts if part.args]
     in_order = all(view.strides[-1:] == (1,) for view in large)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from graphc.graph import sizes
 from graphc.program.independence import find_batch
 from graphc.program.memory import Buffer, View, row_pitch
-from graphc.program.program import Program, RowKernel, Sweep, kernels
+from graphc.program.program import Program, RowKernel, kernels
+from graphc.program.sweeps import Sweep
 
 _LOCAL_BYTES = 128 * 1024  # for one kernel; locals live on a thread's stack
 
@@ -26,7 +27,7 @@ def optimize(program: Program) -> None:
 
 
 def _drop_unread(kernel: RowKernel, private: set[Buffer]) -> None:
-    read = {load.detail.buffer for sweep in kernel.sweeps for load in sweep.loads()}
+    read = {load.view.buffer for sweep in kernel.sweeps for load in sweep.loads()}
     for sweep in kernel.sweeps:
         sweep.stores = [
             store for store in sweep.stores if store.view.buffer in read or store.view.buffer not in private

@@ -3,94 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from graphc.graph import size_text, sizes
 from graphc.graph.context import Source
-from graphc.graph.dtypes import INT64, DType
 from graphc.graph.sizes import Dim, Shape
 from graphc.graph.variable import Variable
 from graphc.primitives.host import HostFunction
 from graphc.program.memory import Buffer, View
-
-# Stands for the integers themselves: a load from it gives its own address. It holds sizes and ranges.
-INTEGERS = Buffer("constant", INT64, 0)
-
-
-class Op(NamedTuple):
-    """One value for each element of a sweep. `args` are positions of earlier ops.
-
-    "load": `detail` is a View; an argument, if any, is an int64 added to its offset.
-    "literal": `detail` is the value.
-    "check": `detail` is a Failure. Where its second argument is false it gives 0, and the call fails.
-    Any other name is that of an elementwise primitive.
-    """
-
-    name: str
-    dtype: DType
-    args: tuple[int, ...] = ()
-    detail: Any = None
-
-
-class Store(NamedTuple):
-    """Writes a value. With `combine` ("add", "maximum" or "minimum"), all that meet in one place are reduced.
-
-    With "set", the last of them stays.
-    """
-
-    view: View
-    value: int
-    combine: str | None = None
-    shift: int | None = None  # an int64 value added to the offset, in a scatter
-
-
-@dataclass(eq=False)
-class Sweep:
-    """One pass along a row. Its views have the kernel's axes, then one of size `width`.
-
-    For each element, all loads come before all stores.
-    """
-
-    width: Dim
-    ops: list[Op]
-    stores: list[Store]
-
-    def loads(self) -> list[Op]:
-        return [op for op in self.ops if op.name == "load" and op.detail.buffer is not INTEGERS]
-
-    def views(self) -> list[View]:
-        return [op.detail for op in self.ops if op.name == "load"] + [store.view for store in self.stores]
-
-    def with_views(self, change: Callable[[View], View], width: Dim | None = None) -> Sweep:
-        ops = [op._replace(detail=change(op.detail)) if op.name == "load" else op for op in self.ops]
-        stores = [store._replace(view=change(store.view)) for store in self.stores]
-        return Sweep(self.width if width is None else width, ops, stores)
-
-    def reshaped(self, shape: Shape) -> Sweep | None:
-        """The same work over other axes, if every view allows it."""
-        views = set(self.views())
-        changed = {view: new for view in views if (new := view.reshaped(shape)) is not None}
-        return self.with_views(changed.__getitem__, shape[-1]) if len(changed) == len(views) else None
-
-    @property
-    def size(self) -> int:
-        """How many ops and stores each element takes."""
-        return len(self.ops) + len(self.stores)
-
-    def work(self) -> Counter[str]:
-        """How often each kind of arithmetic occurs."""
-        work = Counter(op.name for op in self.ops if op.name not in ("load", "literal"))
-        work.update(f"{store.combine}-reduce" for store in self.stores if store.combine)
-        return work
-
-    def text(self, name: Callable[[View], str]) -> str:
-        steps = ", ".join(op if count == 1 else f"{count} {op}" for op, count in self.work().items()) or "copy"
-        read = dict.fromkeys(name(op.detail) for op in self.loads())
-        written = dict.fromkeys(name(store.view) for store in self.stores)
-        return f"{', '.join(written)} = {{{steps}}}({', '.join(read)})"
+from graphc.program.sweeps import Sweep
 
 
 class Access(NamedTuple):
@@ -207,7 +131,7 @@ class Kernel(Item):
 
     def _loads(self) -> list[Access]:
         lead = len(self.row_shape)
-        return [Access(op.detail, 0 if op.args else lead, False) for sweep in self.sweeps for op in sweep.loads()]
+        return [Access(op.view, 0 if op.args else lead, False) for sweep in self.sweeps for op in sweep.loads()]
 
 
 @dataclass(eq=False)

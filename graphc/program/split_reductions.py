@@ -10,7 +10,8 @@ from graphc.graph.sizes import Dim
 from graphc.program.emit import temporary
 from graphc.program.expressions import Expr, load, sweep_of
 from graphc.program.memory import Buffer, View
-from graphc.program.program import ColumnKernel, Item, Kernel, RowKernel, Store, Sweep
+from graphc.program.program import ColumnKernel, Item, Kernel, RowKernel
+from graphc.program.sweeps import Store, Sweep
 
 
 def in_pieces(item: Item, count: int) -> list[Kernel]:

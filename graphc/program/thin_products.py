@@ -5,7 +5,7 @@ import functools
 from graphc.graph import sizes
 from graphc.graph.sizes import Shape
 from graphc.program.emit import Emitter, temporary
-from graphc.program.expressions import Expr, load
+from graphc.program.expressions import Expr, constant, load
 from graphc.program.memory import View
 from graphc.program.program import Product
 
@@ -19,7 +19,7 @@ def as_elementwise(a: View, b: View) -> Expr | None:
     """A sum of a few outer products, which can fuse with what follows."""
     *batch, rows, depth = a.shape
     if depth == 0:
-        return Expr("literal", a.buffer.dtype, detail=0.0)
+        return constant(0.0, a.buffer.dtype)
     if depth not in _FEW_TERMS:
         return None
     shape, last = (*batch, rows, b.shape[-1]), len(batch) + 1
@@ -45,7 +45,7 @@ def with_few_columns(a: View, b: View, emit: Emitter) -> Expr | None:
 def _dot_products(a: View, b: View, emit: Emitter) -> Expr:
     """Of each row of `a` with each row of `b`."""
     if b.shape[-2] != 1 and b.strides[-1] != 1:
-        b = emit.store(load(b), temporary(b.shape, b.buffer.dtype)).detail
+        b = emit.store(load(b), temporary(b.shape, b.buffer.dtype)).known_view
     result = (*a.shape[:-1], b.shape[-2])
     shape = (*result, a.shape[-1])
     left = a.laid_out(shape, (*a.strides[:-1], 0, a.strides[-1]))

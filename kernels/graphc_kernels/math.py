@@ -2,7 +2,8 @@
 
 After `in_basic_ops`, a sweep holds only these:
 
-    load, literal, check, where, cast, bitcast      a cast from float to int saturates, and NaN becomes 0
+    load, index, constant, check
+    where, cast, bitcast                            a cast from float to int saturates, and NaN becomes 0
     add, subtract, multiply, negative               integers wrap
     divide, fma, sqrt, abs, copysign, floor, ceil, trunc, round     on floats; round takes ties to even
     less, less_equal, equal, not_equal, and, or, xor
@@ -24,7 +25,7 @@ import numpy as np
 from graphc.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from graphc.primitives.elementwise import HASH_ROUNDS, HASH_STEP
 from graphc.program.expressions import Numbering
-from graphc.program.program import Op, Sweep
+from graphc.program.sweeps import Constant, Op, Sweep
 
 LIBRARY = frozenset(
     [
@@ -67,7 +68,7 @@ class Value:
     def like(self, other: Any) -> Value:
         if isinstance(other, Value):
             return other
-        return Value(self.ops, self.ops.add(Op("literal", self.dtype, (), other)))
+        return Value(self.ops, self.ops.add(Constant(other, self.dtype)))
 
     def apply(self, name: str, *others: Any, dtype: DType | None = None) -> Value:
         args = (self.position, *(self.like(other).position for other in others))
@@ -308,7 +309,7 @@ def in_basic_ops(sweep: Sweep) -> Sweep:
         if op.name in _DEFINITIONS:
             moved.append(_DEFINITIONS[op.name](*(Value(ops, arg) for arg in args)).position)
         else:
-            moved.append(ops.add(op._replace(args=args)))
+            moved.append(ops.add(op.with_args(args)))
     stores = [
         store._replace(value=moved[store.value], shift=None if store.shift is None else moved[store.shift])
         for store in sweep.stores

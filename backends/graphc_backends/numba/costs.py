@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
-from graphc.program.program import Item, Product, Sweep
+from graphc.program.program import Item, Product
+from graphc.program.sweeps import Sweep
 from graphc_kernels.cpu.products import TRANSPOSED_ROW_BLOCK
 from graphc_kernels.cpu.tiles import TILE_ROWS
 

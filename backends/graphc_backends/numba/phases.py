@@ -12,13 +12,7 @@ from graphc.graph.sizes import Dim
 from graphc.program import arena
 from graphc.program.independence import RowGroup
 from graphc.program.memory import Buffer, View
-from graphc.program.program import (
-    Item,
-    Kernel,
-    Product,
-    Program,
-    kernels,
-)
+from graphc.program.program import Item, Kernel, Product, Program, kernels
 from graphc_backends.numba import partials
 from graphc_kernels.cpu.tiles import Tiling
 

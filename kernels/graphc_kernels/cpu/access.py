@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from graphc.graph.dtypes import BOOL
 from graphc.graph.sizes import Dim
 from graphc.program.memory import View
-from graphc.program.program import INTEGERS, Store, Sweep
+from graphc.program.sweeps import Store, Sweep
 from graphc_kernels.cpu.instructions import combine
 from graphc_kernels.cpu.ir import Type, Value
 from graphc_kernels.cpu.kernel_args import KernelArgs
@@ -38,8 +38,12 @@ class RowAccess:
     ) -> None:
         self.words, self.f, self.width, self.lanes = words, words.function, sweep.width, lanes
         self.accumulates = accumulates
-        self.starts = {view: words.row_start(view, position) for view in dict.fromkeys(sweep.views())}
-        self._woven_loads = woven([op.detail for op in sweep.loads() if not op.args])
+        indices = {op.view for op in sweep.indices()}
+        self.starts = {
+            view: words.first_index(view, position) if view in indices else words.row_start(view, position)
+            for view in dict.fromkeys(sweep.views())
+        }
+        self._woven_loads = woven([op.view for op in sweep.loads() if not op.args])
         self._woven_stores = woven([store.view for store in sweep.stores if not store.combine])
         self.move_to(words.size(0), None)
 
@@ -49,9 +53,14 @@ class RowAccess:
         self.mask = None if left is None else self.f.first_lanes(left, self.lanes)
         self._loaded: dict[View, list[Value]] = {}
 
+    def index(self, view: View) -> Value:
+        """The value of an index op at the current columns."""
+        return self.starts[view] + self._along(view.strides[-1]) if view.strides[-1] != 0 else self.starts[view]
+
+    def _along(self, stride: Dim) -> Value:
+        return (self.f.sequence("i64", range(self.lanes)) + self._column) * self.words.size(stride)
+
     def load(self, view: View, shift: Value | None = None) -> Value:
-        if view.buffer is INTEGERS:
-            return self._place(view, shift)[0]
         element = "i8" if view.buffer.dtype == BOOL else Type.of(view.buffer.dtype).element
         if view.strides[-1] in SHORT_STRIDES and shift is None:
             value = self._load_spaced(view, element)
@@ -72,19 +81,17 @@ class RowAccess:
 
     def _place(self, view: View, shift: Value | None) -> tuple[Value, int]:
         """The address of the current columns, or one for each if they are apart; and how many they are."""
-        counts = view.buffer is INTEGERS
-        itemsize, stride = 1 if counts else view.buffer.dtype.itemsize, view.strides[-1]
+        itemsize, stride = view.buffer.dtype.itemsize, view.strides[-1]
         place = self.starts[view]
         offset = None if shift is None else shift * itemsize
         # At a constant address, a local becomes a register. Parts must not: LLVM 22 can join them in the wrong order.
         whole = view.buffer.role == "local" and stride == 1 and self.width == view.buffer.size
         if whole and shift is None and self._column.text == "0":
             return place, self.lanes
-        if stride == 1 and not counts and not (offset and offset.type.lanes):
+        if stride == 1 and not (offset and offset.type.lanes):
             return place + (offset or 0) + self._column * itemsize, self.lanes
         if stride != 0:
-            along = (self.f.sequence("i64", range(self.lanes)) + self._column) * self.words.size(stride * itemsize)
-            offset = along + (offset or 0)
+            offset = self._along(stride * itemsize) + (offset or 0)
         return (place, 0) if offset is None else (place + offset, offset.type.lanes)
 
     def _store(self, store: Store, value: Value, shift: Value | None) -> None:

@@ -6,7 +6,8 @@ from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.reductions import identity
 from graphc.program.memory import Buffer, View
-from graphc.program.program import ColumnKernel, Op, Store, Sweep
+from graphc.program.program import ColumnKernel
+from graphc.program.sweeps import Constant, Load, Op, Store, Sweep
 from graphc_kernels.cpu.ir import Value
 from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.ranges import runs, stretches, unravel
@@ -24,7 +25,7 @@ def write_columns(words: KernelArgs, target: Target, kernel: ColumnKernel) -> Di
     units = (width + _COLUMNS_PER_UNIT - 1) // _COLUMNS_PER_UNIT
     reduced, sweep = kernel.flattened()
     sums, dtype, (store,) = kernel.target, kernel.target.buffer.dtype, sweep.stores
-    start = Op("literal", dtype, (), 0 if kernel.in_place else identity(kernel.combine, dtype))
+    start = Constant(0 if kernel.in_place else identity(kernel.combine, dtype), dtype)
     if store.shift is None and isinstance(width, int) and width <= _WIDEST_LOCAL_SUM:
         row = View.whole(Buffer("local", dtype, width), (width,))
         sums, sweep = (
@@ -43,7 +44,7 @@ def write_columns(words: KernelArgs, target: Target, kernel: ColumnKernel) -> Di
             inner = [*outer, index][: len(reduced)]
             SweepWriter(words, target, sweep, position + inner, accumulates=True).write(*columns)
         if sums is not kernel.target:
-            copy = _filling(kernel.target, Op("load", dtype, (), sums))
+            copy = _filling(kernel.target, Load(sums))
             SweepWriter(words, target, copy, [*position, words.size(0)]).write(*columns)
     return sizes.product(kernel.kept) * units
 

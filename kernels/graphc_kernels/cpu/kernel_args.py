@@ -7,7 +7,7 @@ from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
 from graphc.program.memory import Buffer, View
-from graphc.program.program import INTEGERS, Loop
+from graphc.program.program import Loop
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Type, Value
 
 _SPARE_BYTES = 256  # the widest vector
@@ -79,10 +79,15 @@ class KernelArgs:
         return self.read(Address(buffer.root, offset)) + fixed * itemsize + moved
 
     def row_start(self, view: View, position: Sequence[Value]) -> Value:
-        """The address of the row at `position`; in `INTEGERS`, its first number."""
-        counts = view.buffer is INTEGERS
-        start = self.size(view.offset) if counts else self.start(view)
+        """The address of the row at `position`."""
+        return self._moved(self.start(view), view, position, view.buffer.dtype.itemsize)
+
+    def first_index(self, view: View, position: Sequence[Value]) -> Value:
+        """The value of an index op at the start of the row at `position`."""
+        return self._moved(self.size(view.offset), view, position, 1)
+
+    def _moved(self, start: Value, view: View, position: Sequence[Value], scale: int) -> Value:
         for index, stride in zip(position, view.strides):
             if stride != 0:
-                start = start + index * self.size(stride * (1 if counts else view.buffer.dtype.itemsize))
+                start = start + index * self.size(stride * scale)
         return start

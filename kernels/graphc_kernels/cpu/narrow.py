@@ -4,7 +4,8 @@ from graphc.graph import sizes
 from graphc.program.expressions import Numbering
 from graphc.program.fuse import MAX_KERNEL_OPS
 from graphc.program.memory import Buffer, View
-from graphc.program.program import INTEGERS, Op, RowKernel, Store, Sweep
+from graphc.program.program import RowKernel
+from graphc.program.sweeps import Op, Store, Strided, Sweep
 from graphc_kernels.cpu.access import SHORT_STRIDES, woven
 from graphc_kernels.math import in_basic_ops
 
@@ -26,7 +27,8 @@ def across_rows(kernel: RowKernel) -> Sweep | None:
             return None
     stores = [Store(view, value) for view, value in written.items() if view.buffer.role != "local"]
     turned = Sweep(kernel.rows[-1], ops.ops, stores)
-    near = (view.strides[-1] in (0, 1, *SHORT_STRIDES) or view.buffer is INTEGERS for view in turned.views())
+    in_memory = set(turned.views()) - {op.view for op in turned.indices()}
+    near = (view.strides[-1] in (0, 1, *SHORT_STRIDES) for view in in_memory)
     stored = [store.view for store in stores]
     scattered = {view for view in stored if view.strides[-1] != 1} - woven(stored).keys()
     return turned if all(near) and not scattered else None
@@ -40,13 +42,13 @@ def _unroll(sweep: Sweep, column: int, ops: Numbering, written: dict[View, int],
 
     moved: list[int] = []
     for op in sweep.ops:
-        op = op._replace(args=tuple(moved[arg] for arg in op.args))
-        if op.name != "load":
+        op = op.with_args(tuple(moved[arg] for arg in op.args))
+        if not isinstance(op, Strided):
             moved.append(ops.add(op))
-        elif op.detail.buffer not in earlier:
-            moved.append(ops.add(op._replace(detail=at_column(op.detail))))
-        elif at_column(op.detail) in written:
-            moved.append(written[at_column(op.detail)])
+        elif op.view.buffer not in earlier:
+            moved.append(ops.add(op.with_view(at_column(op.view))))
+        elif at_column(op.view) in written:
+            moved.append(written[at_column(op.view)])
         else:
             return False
     for store in sweep.stores:

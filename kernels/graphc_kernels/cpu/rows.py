@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
-from graphc.program.program import RowKernel, Sweep
+from graphc.program.program import RowKernel
+from graphc.program.sweeps import Sweep
 from graphc_kernels.cpu import ir, transposes
 from graphc_kernels.cpu.ir import Value
 from graphc_kernels.cpu.kernel_args import KernelArgs, room_for

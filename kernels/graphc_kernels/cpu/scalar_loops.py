@@ -1,6 +1,7 @@
 """Loops of scalar work, such as a running sum. A call for each step would take ten times as long as the step."""
 
-from graphc.program.program import Loop, RowKernel, Sweep
+from graphc.program.program import Loop, RowKernel
+from graphc.program.sweeps import Load, Sweep
 from graphc_kernels.cpu.ir import Cell, Value
 from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.sweep import SweepWriter
@@ -39,6 +40,6 @@ def _passed_on(loop: Loop, sweep: Sweep) -> dict[int, int]:
     """For each load of a carry or a total, the value that the next step finds there."""
     following = {read.buffer: written.buffer for read, written in loop.carries}
     stored = {store.view: store.value for store in sweep.stores}
-    loads = {i: op.detail for i, op in enumerate(sweep.ops) if op.name == "load" and not op.args}
+    loads = {i: op.view for i, op in enumerate(sweep.ops) if isinstance(op, Load) and not op.args}
     places = {i: view._replace(buffer=following.get(view.buffer, view.buffer)) for i, view in loads.items()}
     return {i: stored[place] for i, place in places.items() if place in stored}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphc.graph.dtypes import FLOAT32, FLOAT64
 from graphc.primitives.reductions import identity
-from graphc.program.program import Op, Store, Sweep
+from graphc.program.sweeps import Check, Constant, Index, Load, Op, Store, Strided, Sweep
 from graphc_kernels.cpu import libm
 from graphc_kernels.cpu.access import RowAccess
 from graphc_kernels.cpu.instructions import cast, combine, combine_lanes, compute
@@ -61,7 +61,9 @@ class SweepWriter:
         for i, op in enumerate(self.sweep.ops):
             if i in self.values:  # given by the caller
                 continue
-            if all(arg in self.values for arg in op.args) and not (op.name == "load" and op.detail.strides[-1] != 0):
+            if all(arg in self.values for arg in op.args) and not (
+                isinstance(op, Strided) and op.view.strides[-1] != 0
+            ):
                 self.values[i] = self.compute(op)
             else:
                 levels[i] = 1 + max((levels.get(arg, 0) for arg in op.args), default=0)
@@ -100,14 +102,17 @@ class SweepWriter:
 
     def compute(self, op: Op) -> Value:
         arguments = [self.values[arg] for arg in op.args]
-        if op.name == "literal":
-            return self.f.constant(Type.of(op.dtype), op.detail)
-        if op.name == "load":
-            return self.memory.load(op.detail, *arguments)
+        match op:
+            case Constant():
+                return self.f.constant(Type.of(op.dtype), op.value)
+            case Index():
+                return self.memory.index(op.view)
+            case Load():
+                return self.memory.load(op.view, *arguments)
         lanes = max(argument.type.lanes for argument in arguments)
         arguments = [self.f.spread(argument, lanes) for argument in arguments]
-        if op.name == "check":
-            return self._check(self.words.read(op.detail), *arguments)
+        if isinstance(op, Check):
+            return self._check(self.words.read(op.failure), *arguments)
         if op.name in LIBRARY:
             return libm.call(self.target, op.name, arguments)
         return compute(op.name, Type.of(op.dtype).element, arguments)

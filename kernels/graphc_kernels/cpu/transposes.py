@@ -16,8 +16,8 @@ def read_across(kernel: RowKernel) -> list[View]:
     if not kernel.is_plain:
         return []
     (sweep,) = kernel.sweeps
-    needed_in_place = {load.detail for load in sweep.loads() if load.args} | {store.view for store in sweep.stores}
-    views = dict.fromkeys(x.detail for x in sweep.loads() if x.detail not in needed_in_place and x.dtype != BOOL)
+    needed_in_place = {load.view for load in sweep.loads() if load.args} | {store.view for store in sweep.stores}
+    views = dict.fromkeys(x.view for x in sweep.loads() if x.view not in needed_in_place and x.dtype != BOOL)
     return [view for view in views if view.strides[-2:-1] == (1,) and view.strides[-1] not in (0, 1)]
 
 

@@ -7,8 +7,9 @@ from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.reductions import identity
 from graphc.program.memory import Buffer, View
-from graphc.program.program import ColumnKernel, Store, Sweep
+from graphc.program.program import ColumnKernel
 from graphc.program.split_reductions import partial_results
+from graphc.program.sweeps import Store, Sweep
 from graphc_kernels.cuda.elements import Element, combined
 from graphc_kernels.cuda.scalars import TYPES, literal
 from graphc_kernels.cuda.target import THREADS, WARP

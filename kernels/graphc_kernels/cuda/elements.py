@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from graphc.graph.dtypes import BOOL
 from graphc.program.memory import Buffer, View
-from graphc.program.program import Op, Store, Sweep
+from graphc.program.sweeps import Check, Constant, Index, Load, Op, Store, Strided, Sweep
 from graphc_kernels.cuda.scalars import TYPES, expression, literal
 from graphc_kernels.cuda.writer import STATUS, Pointer, Writer
 from graphc_kernels.math import in_basic_ops
@@ -22,12 +22,15 @@ class Element:
 
     def _value(self, op: Op) -> str:
         args = [f"v{arg}" for arg in op.args]
-        if op.name == "literal":
-            return literal(op.detail, op.dtype)
-        if op.name == "load":
-            return self.place(op.detail, *args) + " != 0" * (op.dtype == BOOL)
-        if op.name == "check":
-            return f"checked({', '.join(args)}, {self.w.word(Pointer(STATUS))}, {self.w.word(op.detail)})"
+        match op:
+            case Constant():
+                return literal(op.value, op.dtype)
+            case Index():
+                return self.w.index(op.view, self.position)
+            case Load():
+                return self.place(op.view, *args) + " != 0" * (op.dtype == BOOL)
+            case Check():
+                return f"checked({', '.join(args)}, {self.w.word(Pointer(STATUS))}, {self.w.word(op.failure)})"
         return expression(op.name, op.dtype, self.ops[op.args[0]].dtype, args)
 
     def place(self, view: View, shift: str | None = None) -> str:
@@ -47,7 +50,7 @@ def _loads_first(ops: Sequence[Op]) -> list[int]:
     """So that they are all in flight together: a division branches, and a load is not moved up past a branch."""
     early: set[int] = set()
     for i, op in reversed(list(enumerate(ops))):
-        if op.name == "load" or i in early:
+        if isinstance(op, Strided) or i in early:
             early.update((i, *op.args))
     return sorted(range(len(ops)), key=lambda i: i not in early)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from graphc.program.program import Item, RowKernel, Sweep
+from graphc.program.program import Item, RowKernel
 from graphc.program.split_reductions import as_column_reduction
+from graphc.program.sweeps import Sweep
 from graphc_kernels.cuda.rows import with_locals_within
 
 _LONG = 16384

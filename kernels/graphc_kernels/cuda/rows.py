@@ -8,7 +8,8 @@ from graphc.graph.sizes import Dim
 from graphc.primitives.reductions import identity
 from graphc.program.expressions import Expr, load, sweep_of
 from graphc.program.memory import Buffer, View, contiguous_strides
-from graphc.program.program import Item, Op, Product, RowKernel, Store, Sweep
+from graphc.program.program import Item, Product, RowKernel
+from graphc.program.sweeps import Load, Store, Sweep
 from graphc_kernels.cuda.elements import Element, combined, combiner
 from graphc_kernels.cuda.scalars import TYPES, literal, stored_type
 from graphc_kernels.cuda.target import THREADS, WARP, blocks_of, power_of_two_above
@@ -142,9 +143,9 @@ class CrewWork:
         return FLOAT64 if store.combine == "add" and dtype == FLOAT32 and not short else dtype
 
 
-def _crosses_lanes(load: Op, store: Store) -> bool:
-    same_lane = load.detail == store.view and not load.args and not store.combine and store.view.shape[-1] != 1
-    return load.detail.buffer is store.view.buffer and not same_lane
+def _crosses_lanes(load: Load, store: Store) -> bool:
+    same_lane = load.view == store.view and not load.args and not store.combine and store.view.shape[-1] != 1
+    return load.view.buffer is store.view.buffer and not same_lane
 
 
 def _reads_along_rows(sweeps: Sequence[Sweep]) -> bool:

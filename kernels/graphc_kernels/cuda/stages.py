@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from graphc.graph import sizes
 from graphc.program.memory import Buffer, View
-from graphc.program.program import ColumnKernel, Item, Loop, Product, RowKernel, Sweep
+from graphc.program.program import ColumnKernel, Item, Loop, Product, RowKernel
+from graphc.program.sweeps import Sweep
 from graphc_kernels.cuda.columns import column_work
 from graphc_kernels.cuda.rows import is_plain, product_as_rows, row_work
 from graphc_kernels.cuda.work import Work
@@ -108,7 +109,7 @@ def _touches(loop: Loop, stage: Stage) -> Iterator[_Touch]:
         yield _Touch(product.out.buffer, True, _owner_by_column(product.out, stage.period))
     elif isinstance(stage, ByColumns):
         for op in stage.sweep.loads():
-            yield _Touch(op.detail.buffer, False, None if op.args else _owner_by_column(op.detail, stage.period))
+            yield _Touch(op.view.buffer, False, None if op.args else _owner_by_column(op.view, stage.period))
         for store in stage.sweep.stores:
             yield _Touch(store.view.buffer, True, _owner_by_column(store.view, stage.period))
     else:

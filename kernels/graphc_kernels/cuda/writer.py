@@ -9,7 +9,6 @@ from graphc.graph.dtypes import INT64
 from graphc.graph.sizes import Dim, Shape
 from graphc.primitives.elementwise import Failure
 from graphc.program.memory import Buffer, View
-from graphc.program.program import INTEGERS
 from graphc_kernels.cuda.scalars import stored_type
 
 # The number of the check that failed, its value and its limit; then whether blocks waited for each other in vain.
@@ -73,14 +72,17 @@ class Writer:
     def _scaled(self, terms: Sequence[tuple[str, Dim]]) -> list[str]:
         return [index if by == 1 else f"{index} * {self.size(by)}" for index, by in terms if by != 0]
 
+    def index(self, view: View, position: Sequence[str]) -> str:
+        """The value of an index op at `position`."""
+        terms = self._scaled(list(zip(position, view.strides, strict=True)))
+        return f"({' + '.join([self.size(view.offset), *terms])})"
+
     def element(self, view: View, position: Sequence[str], shift: str | None = None, aligned: bool = False) -> str:
         """The element at `position`. Views of one buffer share a word where they can.
 
         With `aligned`, the compiler is told if the word is the start of a buffer, so that it can use wide loads.
         """
         terms = self._scaled(list(zip(position, view.strides, strict=True))) + ([shift] if shift else [])
-        if view.buffer is INTEGERS:
-            return f"({' + '.join([self.size(view.offset), *terms])})"
         if view.buffer in self.locals:
             base, rest = self.locals[view.buffer], view.offset
         else:
