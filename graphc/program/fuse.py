@@ -8,6 +8,7 @@ from graphc.graph import sizes
 from graphc.graph.context import Source
 from graphc.graph.sizes import Shape
 from graphc.program.expressions import Numbering
+from graphc.program.hazards import Footprint
 from graphc.program.memory import Buffer, View, row_pitch
 from graphc.program.program import Item, RowKernel
 from graphc.program.sweeps import Load, Store, Sweep
@@ -75,6 +76,7 @@ class Block:
     """The items of a Program, or of one loop's body, as they are made.
 
     Every element is written once, so a sweep may move up to any place after the writers of what it reads.
+    The exception is a write in place, which no sweep that touches its buffer may pass.
     """
 
     def __init__(self, in_loop: bool = False) -> None:
@@ -82,15 +84,19 @@ class Block:
         self.items: list[Item] = []
         self.drafts: dict[int, _Draft] = {}
         self.last_writer: dict[Buffer, int] = {}
+        self.last_overwriter: dict[Buffer, int] = {}
 
     def append(self, item: Item) -> None:
         self.items.append(item)
         for access in item.accesses():
             if access.writes:
                 self.last_writer[access.view.buffer] = self.last_writer[access.view.buffer.root] = len(self.items) - 1
+        if item.in_place:
+            self.last_overwriter |= dict.fromkeys(Footprint(item).writes, len(self.items) - 1)
 
     def add(self, sweep: Sweep, source: Source) -> None:
         needed = max((self.last_writer.get(load.view.buffer, -1) for load in sweep.loads()), default=-1)
+        needed = max(needed, *(self.last_overwriter.get(view.buffer.root, -1) for view in sweep.views()))
         later = range(max(needed + 1, len(self.items) - _LOOK_BACK, 0), len(self.items))
         for position in (needed, *later):
             if position in self.drafts and self._join(position, sweep, source, position == needed):

@@ -1,11 +1,12 @@
 """Which work can be cut into rows that never touch each other. Threads and GPU blocks both rely on it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
+from graphc.program.hazards import Touch, Touches
 from graphc.program.memory import Buffer, View, row_pitch
-from graphc.program.program import Access, Item, Loop, RowKernel, kernels
+from graphc.program.program import Item, Loop, RowKernel, kernels
 
 
 class RowGroup:
@@ -13,29 +14,24 @@ class RowGroup:
 
     def __init__(self, rows: Dim) -> None:
         self.rows = rows
-        self.pitches: dict[Buffer, set[Dim | None]] = {}
-        self.written: set[Buffer] = set()
+        self.touched = Touches()  # partitioned by the pitch of their rows
+        self.pitches: dict[Buffer, Dim | None] = {}  # a buffer that the group writes has only one
 
     def admit(self, item: Item) -> bool:
         """Add `item` if the group stays independent."""
-        counts = [sizes.product(kernel.row_shape) for kernel in kernels([item])]
-        divisible = all(sizes.split_multiples(count, self.rows)[1] == 0 for count in counts)
-        return divisible and self._admit(item.accesses())
-
-    def _admit(self, new: Iterable[Access]) -> bool:
-        pitches: dict[Buffer, set[Dim | None]] = {}
-        written = set()
-        for view, lead, writes in new:
-            buffer = view.buffer.root
-            if buffer.role != "local":
-                found = pitches.setdefault(buffer, set(self.pitches.get(buffer, ())))
-                found.add(row_pitch(view.resolved(), lead, self.rows) if lead else None)
-                written |= {buffer} if writes else set()
-        for buffer, found in pitches.items():
-            if (buffer in written or buffer in self.written) and (len(found) > 1 or None in found):
-                return False
-        self.pitches |= pitches
-        self.written |= written
+        counts = (sizes.product(kernel.row_shape) for kernel in item.kernels())
+        if any(sizes.split_multiples(count, self.rows)[1] != 0 for count in counts):
+            return False
+        accesses = [
+            (view.buffer.root, writes, row_pitch(view.resolved(), lead, self.rows) if lead else None)
+            for view, lead, writes in item.accesses()
+            if view.buffer.role != "local"
+        ]
+        new = {Touch(*access) for access in accesses}
+        if self.touched.race_with(new) or Touches(new).race_with(new):
+            return False
+        self.touched.add(new)
+        self.pitches |= {buffer: pitch for buffer, _, pitch in accesses}
         return True
 
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from graphc.graph import size_text, sizes
 from graphc.graph.context import Source
@@ -41,6 +41,7 @@ class Item(ABC):
     """One step of a Program. Analyses use only this protocol; code generators dispatch on the class."""
 
     kind: ClassVar[str]
+    writes_once: ClassVar[bool] = False  # two such items of one block never write the same element
     sources: set[Source]
     body: Sequence[Item] = ()  # the items inside it
     length: Dim = 1  # how often they run, at most
@@ -57,7 +58,7 @@ class Item(ABC):
     @property
     def in_place(self) -> bool:
         """Whether it overwrites values that earlier items of its block have written or read."""
-        return False
+        return any(item.in_place for item in self.body)
 
     @property
     def calls_host(self) -> bool:
@@ -139,6 +140,7 @@ class RowKernel(Kernel):
     """For each row, independently, the sweeps in turn. A reduction covers one row, and ends with its sweep."""
 
     kind = "rows"
+    writes_once = True
     rows: Shape
     sweeps: list[Sweep] = field()  # required, although Item has a default
     sources: set[Source]

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from graphc.primitives.elementwise import Failure
 from graphc.program import arena
+from graphc.program.arguments import Address
 from graphc.program.memory import Buffer
 from graphc.program.program import ColumnKernel, HostCall, Item, Loop, Product, Program, RowKernel
 from graphc_backends import cache
@@ -21,7 +22,6 @@ from graphc_kernels.cuda.persistent import Persistent
 from graphc_kernels.cuda.rows import row_work
 from graphc_kernels.cuda.target import Target
 from graphc_kernels.cuda.work import Work
-from graphc_kernels.cuda.writer import Pointer
 
 _THREADS_PER_PROCESSOR = 1024
 
@@ -107,7 +107,7 @@ class Code:
 
 
 def _pointed_to(routine: Routine | None) -> list[Buffer]:
-    return [word.buffer for word in routine.words if isinstance(word, Pointer)] if routine else []
+    return [word.buffer for word in routine.words if isinstance(word, Address)] if routine else []
 
 
 def buffers_of(node: Node) -> Iterator[Buffer]:

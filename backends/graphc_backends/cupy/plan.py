@@ -12,7 +12,8 @@ from graphc.graph import sizes
 from graphc.graph.dtypes import Array
 from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
-from graphc.program.memory import Buffer, View
+from graphc.program.arguments import Address, split_by_counters
+from graphc.program.memory import Buffer
 from graphc.program.program import HostCall
 from graphc_backends.cupy import tiers
 from graphc_backends.cupy.code import Code, Group, Node, Repeat
@@ -20,7 +21,7 @@ from graphc_backends.cupy.device import Clear, Command, Gemm, Launch, Operand
 from graphc_backends.cupy.gemm import LibraryProduct
 from graphc_kernels.cuda.persistent import STEPS, TEAM_ROWS
 from graphc_kernels.cuda.target import blocks_of
-from graphc_kernels.cuda.writer import Argument, Pointer, Setting, by_counter
+from graphc_kernels.cuda.writer import LaunchArgument, Setting
 
 _BLOCKS_PER_PROCESSOR = 16  # beyond this, blocks get longer shares
 _LARGEST_SIDE = 2**31 - 1  # of a matrix, for cuBLAS
@@ -42,7 +43,7 @@ Action = Command | Pause
 class _Arguments:
     """Words as numbers: a start, plus multiples of the loop counters."""
 
-    def __init__(self, plan: Plan, words: Sequence[Argument], settings: Mapping[Setting, int]) -> None:
+    def __init__(self, plan: Plan, words: Sequence[LaunchArgument], settings: Mapping[Setting, int]) -> None:
         self.start = np.zeros(len(words), np.int64)
         self.factors: dict[str, Array] = {}
         for i, word in enumerate(words):
@@ -50,19 +51,15 @@ class _Arguments:
                 self.start[i] = settings[word] if isinstance(word, Setting) else plan.failures[word]
                 continue
             address, scale, dim = 0, 1, word
-            if isinstance(dim, Pointer):
+            if isinstance(dim, Address):
                 address, scale, dim = plan.addresses[dim.buffer], dim.buffer.dtype.itemsize, dim.offset
-            fixed, factors = by_counter(dim, plan.counters)
+            fixed, factors = split_by_counters(dim, plan.counters)
             self.start[i] = address + scale * plan.value(fixed)
-            for name, factor in factors.items():
+            for name, factor in factors:
                 self.factors.setdefault(name, np.zeros(len(words), np.int64))[i] = scale * plan.value(factor)
 
     def at(self, counters: Counters) -> Array:
         return sum((factor * counters[name] for name, factor in self.factors.items()), self.start)
-
-
-def _start(view: View) -> Pointer:
-    return Pointer(view.buffer.root, view.resolved().offset)
 
 
 class Plan:
@@ -117,7 +114,7 @@ class Plan:
     ) -> Iterator[Action]:
         """With `steps`, only the first that the loop takes."""
         loop = repeat.loop
-        flag = loop.running and _Arguments(self, [_start(loop.running)], {})
+        flag = loop.running and _Arguments(self, [Address.of(loop.running)], {})
         for step in range(self.value(loop.length))[:: -1 if loop.reverse else 1][:steps]:
             inner = {**counters, loop.step: step, loop.parity: step % 2}
             if flag and not self.holds(int(flag.at(inner)[0])):
@@ -146,7 +143,8 @@ class Plan:
         if isinstance(node, LibraryProduct):
             return self._product(node)
         views = [*node.inputs, *node.outputs]
-        words, shapes = _Arguments(self, list(map(_start, views)), {}), [tuple(map(self.value, x.shape)) for x in views]
+        words = _Arguments(self, list(map(Address.of, views)), {})
+        shapes = [tuple(map(self.value, x.shape)) for x in views]
         return lambda counters: [Pause(node, list(zip(words.at(counters).tolist(), shapes)))]
 
     def _group(self, group: Group) -> Callable[[Counters], list[Action]]:
@@ -169,7 +167,8 @@ class Plan:
         layouts = [(x.transposed, self.value(x.leading), self.value(x.batch_stride)) for x in matrices]
         if max(rows, columns, depth, batch, *(leading for _, leading, _ in layouts)) > _LARGEST_SIDE:
             raise GraphcError(f"a matrix product has a side of more than {_LARGEST_SIDE:,}: use a smaller batch")
-        words, size = _Arguments(self, [_start(x.view) for x in matrices], {}), batch * rows * columns * dtype.itemsize
+        words = _Arguments(self, [Address.of(x.view) for x in matrices], {})
+        size = batch * rows * columns * dtype.itemsize
 
         def make(counters: Counters) -> list[Action]:
             a, b, c = (Operand(address, *layout) for address, layout in zip(words.at(counters).tolist(), layouts))

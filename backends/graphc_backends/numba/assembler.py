@@ -12,10 +12,10 @@ from graphc.errors import GraphcError
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
+from graphc.program.arguments import Address, Argument, split_by_counters
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Loop
 from graphc_backends.numba import opcodes
-from graphc_kernels.cpu.kernel_args import Address, Argument
 
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
@@ -26,9 +26,8 @@ _COUNTER = re.compile(r"#(step|parity)\d+")
 @functools.lru_cache(maxsize=65536)
 def _by_counter(dim: Dim) -> tuple[Dim, list[tuple[int, Dim]]]:
     """The part of `dim` that is fixed during a call, and the factor of each loop register."""
-    counters = sorted(name for name in sizes.names(dim) if _COUNTER.fullmatch(name))
-    fixed = sizes.substitute(dim, dict.fromkeys(counters, 0))
-    return fixed, [(_register(name), sizes.split_multiples(dim, sizes.named(name))[0]) for name in counters]
+    fixed, factors = split_by_counters(dim, filter(_COUNTER.fullmatch, sizes.names(dim)))
+    return fixed, [(_register(name), factor) for name, factor in factors]
 
 
 def _register(counter: str) -> int:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from graphc.graph.dtypes import Array
+from graphc.program.arguments import Address, Argument
 from graphc.program.memory import View
 from graphc.program.program import HostCall
 from graphc_backends.numba import opcodes
 from graphc_backends.numba.pool import shared_pool
-from graphc_kernels.cpu.kernel_args import Address, Argument
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64), *[ctypes.c_int64] * 3)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from graphc.graph import sizes
 from graphc.graph.dtypes import DType
 from graphc.graph.sizes import Dim
 from graphc.program import arena
+from graphc.program.hazards import Footprint
 from graphc.program.independence import RowGroup
 from graphc.program.memory import Buffer, View
 from graphc.program.program import Item, Kernel, Product, Program, kernels
@@ -44,15 +46,12 @@ def is_transposed(product: Product) -> bool:
     return not product.is_batched and product.a.strides[-1] != 1 and product.a.strides[-2] == 1
 
 
-def _writes(items: Sequence[Item]) -> set[Buffer]:
-    return {access.view.buffer.root for item in items for access in item.accesses() if access.writes}
-
-
 class Phases:
     """The phases of the top level and of each loop's body."""
 
     def __init__(self, program: Program, tiling: Callable[[DType], Tiling], threads: int) -> None:
         self.users = program.users()
+        self.footprint = functools.cache(Footprint)
         self.tiling, self.threads = tiling, threads
         self.pack_of: dict[Item, Pack] = {}
         self.loops = [loop for item in program.items for loop in item.loops()]
@@ -65,7 +64,7 @@ class Phases:
         packs: dict[View, Pack] = {}
         needs = {}
         for item in items:
-            needs[item], written = self._packs_for(item, packs), _writes([item])
+            needs[item], written = self._packs_for(item, packs), self.footprint(item).writes
             packs = {source: pack for source, pack in packs.items() if source.buffer not in written}  # now stale
         done: set[Pack] = set()
         for loop in filter(set(self.loops).__contains__, items):
@@ -86,15 +85,13 @@ class Phases:
         """A phase from the first item and those that can join it, which may overtake a few that cannot."""
         first = waiting.popleft()
         phase, overtaken = Phase([first], self._new_group(first)), list[Item]()
-        unknown: set[Buffer] = set()
         while phase.group is not None and waiting and len(overtaken) <= _MOST_OVERTAKEN:
             item = waiting.popleft()
-            ready = unknown.isdisjoint(access.view.buffer.root for access in item.accesses())
+            ready = not any(self.footprint(item).must_follow(self.footprint(each)) for each in overtaken)
             if ready and self._rows_of(item) is not None and phase.group.admit(item):
                 phase.items.append(item)
             else:
                 overtaken.append(item)
-                unknown |= _writes([item])
         waiting.extendleft(reversed(overtaken))
         return phase
 
@@ -120,8 +117,7 @@ class Phases:
         own, group = set(kernels(phase.items)), phase.group
         return {
             buffer: pitch
-            for buffer, pitches in (group.pitches.items() if group else ())
-            for pitch in pitches
+            for buffer, pitch in (group.pitches.items() if group else ())
             if buffer.role == "temporary" and self.users[buffer] <= own and pitch is not None
         }
 
@@ -133,7 +129,7 @@ class Phases:
         steps = {counter for loop in loops for counter in (loop.step, loop.parity)}
         for product in item.products():
             source, repeated = product.b.resolved(), product is not item
-            varies = repeated and (sizes.names(source.offset) & steps or source.buffer in _writes([item]))
+            varies = repeated and (sizes.names(source.offset) & steps or source.buffer in self.footprint(item).writes)
             if product in self.pack_of or varies or len(source.shape) > 2 or (is_transposed(product) and not repeated):
                 continue
             pack = packs.setdefault(source, Pack(source, self._room_for(source), [], False))

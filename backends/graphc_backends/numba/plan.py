@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
+from graphc.program.arguments import Argument
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Loop, Product
 from graphc_backends.numba import costs, opcodes, partials
 from graphc_backends.numba.assembler import Assembler
 from graphc_backends.numba.phases import Pack, Phase
 from graphc_backends.numba.product_calls import Invocation, ProductCalls
-from graphc_kernels.cpu.kernel_args import Argument
 from graphc_kernels.cpu.tiles import TILE_ROWS
 
 if TYPE_CHECKING:

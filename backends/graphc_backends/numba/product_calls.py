@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
+from graphc.program.arguments import Address, Argument
 from graphc.program.program import Product
 from graphc_backends.numba import costs
 from graphc_backends.numba.phases import Pack
-from graphc_kernels.cpu.kernel_args import Address, Argument
 from graphc_kernels.cpu.products import Method, Operands
 
 if TYPE_CHECKING:

@@ -1,33 +1,20 @@
-"""The 64-bit words that a generated function reads its addresses and sizes from."""
+"""How a generated function reads its arguments, which are an array of 64-bit numbers.
+
+A Failure is passed as the address of a record: the address of the call's status, then a value and a limit.
+The first check that fails fills in its record, and points the status to it.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Dim
 from graphc.primitives.elementwise import Failure
+from graphc.program.arguments import Address, Argument, base_address, split_by_counters
 from graphc.program.memory import Buffer, View
 from graphc.program.program import Loop
 from graphc_kernels.cpu.ir import I64, POINTER, Function, Type, Value
 
 _SPARE_BYTES = 256  # the widest vector
-
-
-class Address(NamedTuple):
-    """Of the element `offset` of a buffer that is not a window."""
-
-    buffer: Buffer
-    offset: Dim = 0
-
-    @staticmethod
-    def of(view: View) -> "Address":
-        whole = view.resolved()
-        return Address(whole.buffer, whole.offset)
-
-
-# A Failure stands for the address of a record: the address of the status word, then a value and a limit.
-# The first check that fails fills in its record, and points the status word to it.
-Argument: TypeAlias = Dim | Address | Failure
 
 
 def room_for(local: Buffer) -> int:
@@ -55,17 +42,16 @@ class KernelArgs:
         return self.values[word]
 
     def size(self, dim: Dim) -> Value:
-        dim, moved = self._by_counters(dim)
-        return (self.function.constant(I64, dim) if isinstance(dim, int) else self.read(dim)) + moved
+        fixed, moved = self._by_counters(dim)
+        return (self.function.constant(I64, fixed) if isinstance(fixed, int) else self.read(fixed)) + moved
 
-    def _by_counters(self, dim: Dim, scale: int = 1) -> tuple[Dim, Value | int]:
-        """`dim` with the function's own counters at 0, and `scale` times what they add to it."""
+    def _by_counters(self, dim: Dim) -> tuple[Dim, Value | int]:
+        """`dim` with the function's own counters at 0, and what they add to it."""
+        fixed, factors = split_by_counters(dim, self.counters)
         moved: Value | int = 0
-        for name, counter in sorted(self.counters.items()):
-            factor, dim = sizes.split_multiples(dim, sizes.named(name))
-            if factor != 0:
-                moved = counter * self.size(factor * scale) + moved
-        return dim, moved
+        for name, factor in factors:
+            moved = self.counters[name] * self.size(factor) + moved
+        return fixed, moved
 
     def start(self, view: View) -> Value:
         """The address of a view's first element. Views of one buffer share a word where they can."""
@@ -74,9 +60,9 @@ class KernelArgs:
             if buffer not in self.locals:
                 self.locals[buffer] = self.function.reserve(Type("i8"), room_for(buffer))
             return self.locals[buffer] + self.size(view.offset * itemsize)
-        fixed = sizes.terms(view.offset).get((), 0)
-        offset, moved = self._by_counters(buffer.start + view.offset - fixed, itemsize)
-        return self.read(Address(buffer.root, offset)) + fixed * itemsize + moved
+        base, offset = base_address(view, self.counters)
+        fixed, moved = self._by_counters(offset * itemsize)
+        return self.read(base) + fixed + moved
 
     def row_start(self, view: View, position: Sequence[Value]) -> Value:
         """The address of the row at `position`."""

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from graphc.graph.sizes import Dim
+from graphc.program.arguments import Argument
 from graphc.program.program import ColumnKernel, Item, Loop, RowKernel
 from graphc_kernels.cpu import ir, scalar_loops
 from graphc_kernels.cpu.columns import write_columns
 from graphc_kernels.cpu.ir import I64, POINTER, Function
-from graphc_kernels.cpu.kernel_args import Argument, KernelArgs
+from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.rows import write_rows
 from graphc_kernels.cpu.target import Target
 

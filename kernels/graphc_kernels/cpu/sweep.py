@@ -61,9 +61,8 @@ class SweepWriter:
         for i, op in enumerate(self.sweep.ops):
             if i in self.values:  # given by the caller
                 continue
-            if all(arg in self.values for arg in op.args) and not (
-                isinstance(op, Strided) and op.view.strides[-1] != 0
-            ):
+            varies = isinstance(op, Strided) and op.view.strides[-1] != 0
+            if not varies and all(arg in self.values for arg in op.args):
                 self.values[i] = self.compute(op)
             else:
                 levels[i] = 1 + max((levels.get(arg, 0) for arg in op.args), default=0)

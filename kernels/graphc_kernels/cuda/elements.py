@@ -3,10 +3,11 @@
 from collections.abc import Collection, Sequence
 
 from graphc.graph.dtypes import BOOL
+from graphc.program.arguments import Address
 from graphc.program.memory import Buffer, View
 from graphc.program.sweeps import Check, Constant, Index, Load, Op, Store, Strided, Sweep
 from graphc_kernels.cuda.scalars import TYPES, expression, literal
-from graphc_kernels.cuda.writer import STATUS, Pointer, Writer
+from graphc_kernels.cuda.writer import STATUS, Writer
 from graphc_kernels.math import in_basic_ops
 
 
@@ -30,7 +31,7 @@ class Element:
             case Load():
                 return self.place(op.view, *args) + " != 0" * (op.dtype == BOOL)
             case Check():
-                return f"checked({', '.join(args)}, {self.w.word(Pointer(STATUS))}, {self.w.word(op.failure)})"
+                return f"checked({', '.join(args)}, {self.w.word(Address(STATUS))}, {self.w.word(op.failure)})"
         return expression(op.name, op.dtype, self.ops[op.args[0]].dtype, args)
 
     def place(self, view: View, shift: str | None = None) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+from graphc.program.arguments import Address
 from graphc_kernels.cuda.target import RESERVED_SHARED_BYTES, THREADS
 from graphc_kernels.cuda.work import Work
-from graphc_kernels.cuda.writer import STATUS, Argument, Pointer, Setting, Writer
+from graphc_kernels.cuda.writer import STATUS, LaunchArgument, Setting, Writer
 
 # A compiler puts this first, then a header such as hardware.cuh, then a module's text.
 PREAMBLE = f"""typedef unsigned char u8;
@@ -30,7 +31,7 @@ class Routine:
     """The kernel `name` takes `words` as one struct."""
 
     name: str
-    words: list[Argument]
+    words: list[LaunchArgument]
     shared_bytes: int
 
 
@@ -47,7 +48,7 @@ class Module:
         """One kernel for independent works. Each has the blocks up to its "end", with a "share" of units for each."""
         w = Writer()
         if commits:
-            status = w.word(Pointer(STATUS))
+            status = w.word(Address(STATUS))
             w.line(f"if ({status}[FAILURE] || {status}[STALLED]) return;")
         w.line(DECLARE_SCRATCH)
         start = "0"

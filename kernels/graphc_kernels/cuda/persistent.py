@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphc.graph import sizes
 from graphc.graph.dtypes import INT32
+from graphc.program.arguments import Address
 from graphc.program.memory import Buffer
 from graphc.program.program import Loop
 from graphc_kernels.cuda import staging
@@ -24,7 +25,7 @@ from graphc_kernels.cuda.stages import (
 )
 from graphc_kernels.cuda.staging import Staging
 from graphc_kernels.cuda.target import RESERVED_SHARED_BYTES, Target, blocks_of
-from graphc_kernels.cuda.writer import STATUS, Pointer, Setting, Writer
+from graphc_kernels.cuda.writer import STATUS, Setting, Writer
 
 STEPS, TEAM_ROWS = Setting("steps"), Setting("rows of a team")
 _COUNTER_PITCH = 32  # each team's counter has a cache line
@@ -118,8 +119,8 @@ class _KernelWriter:
         w.line(f"const i64 team_rows = {w.word(TEAM_ROWS)}, begin = block() / {members} * team_rows;")
         w.line(f"const i64 end = least(begin + team_rows, {w.size(self.batch)});")
         if self.kernel.exchanges:
-            counter = f"(u32*){w.word(Pointer(self.kernel.counters))} + block() / {members} * {_COUNTER_PITCH}"
-            w.line(f"Team team = {{{counter}, 0, {w.word(Pointer(STATUS))}}};")
+            counter = f"(u32*){w.word(Address(self.kernel.counters))} + block() / {members} * {_COUNTER_PITCH}"
+            w.line(f"Team team = {{{counter}, 0, {w.word(Address(STATUS))}}};")
         self._load_weights()
         w.line("#pragma unroll 1")
         with w.scope(f"for (i64 done = 0; done < {w.word(STEPS)}; done++)"):

@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from graphc.graph import sizes
+from graphc.program.hazards import Touch, Touches
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, Item, Loop, Product, RowKernel
 from graphc.program.sweeps import Sweep
@@ -87,36 +88,29 @@ def _is_multiple(dim: sizes.Dim, period: int) -> bool:
     return isinstance(dim, int) and dim > 0 and dim % period == 0
 
 
-class _Touch(NamedTuple):
-    """Two touches with the same `owner` give each element to the same member. None means that any may touch it."""
-
-    buffer: Buffer
-    writes: bool
-    owner: Hashable
-
-
-def _owner_by_column(view: View, period: int) -> Hashable:
+def _column_partition(view: View, period: int) -> Hashable:
     aligned = all(
         all(factor % period == 0 for factor in sizes.terms(dim).values()) for dim in (view.offset, *view.strides[:-1])
     )
     return period if aligned and view.strides[-1] == 1 else None
 
 
-def _touches(loop: Loop, stage: Stage) -> Iterator[_Touch]:
+def _accesses(loop: Loop, stage: Stage) -> Iterator[tuple[Buffer, bool, Hashable]]:
+    """Each buffer, whether it is written, and how its elements are partitioned among the blocks."""
     if isinstance(stage, ByWeights):
         product = stage.product
-        yield _Touch(product.a.buffer, False, None)
-        yield _Touch(product.out.buffer, True, _owner_by_column(product.out, stage.period))
+        yield product.a.buffer, False, None
+        yield product.out.buffer, True, _column_partition(product.out, stage.period)
     elif isinstance(stage, ByColumns):
         for op in stage.sweep.loads():
-            yield _Touch(op.view.buffer, False, None if op.args else _owner_by_column(op.view, stage.period))
+            yield op.view.buffer, False, None if op.args else _column_partition(op.view, stage.period)
         for store in stage.sweep.stores:
-            yield _Touch(store.view.buffer, True, _owner_by_column(store.view, stage.period))
+            yield store.view.buffer, True, _column_partition(store.view, stage.period)
     else:
         kernel = stage.work.kernel
         for view, _, writes in kernel.accesses():
             if view.buffer.role != "local":
-                yield _Touch(view.buffer, writes, "rows" if has_whole_rows(loop, stage) else None)
+                yield view.buffer, writes, "rows" if has_whole_rows(loop, stage) else None
 
 
 def has_whole_rows(loop: Loop, stage: ByRows) -> bool:
@@ -134,19 +128,13 @@ def _place(loop: Loop, buffer: Buffer, step: int) -> Hashable:
 
 def exchanges(loop: Loop, stages: Sequence[Stage]) -> set[Stage]:
     """The stages before which a team must meet, because a member touches what another one has touched since."""
-    touches = {stage: set(_touches(loop, stage)) for stage in stages}
-    before: set[Stage] = set()
-    since: dict[Hashable, list[_Touch]] = {}
-    for step in range(3):
+    accesses = {stage: set(_accesses(loop, stage)) for stage in stages}
+    before, touched = set[Stage](), Touches()
+    for step in range(3):  # enough for a carry to come back to its first place
         for stage in stages:
-            new = [(_place(loop, touch.buffer, step), touch) for touch in touches[stage]]
-            if stage in before or any(_clash(touch, old) for place, touch in new for old in since.get(place, ())):
+            new = [Touch(_place(loop, buffer, step), writes, part) for buffer, writes, part in accesses[stage]]
+            if stage in before or touched.race_with(new):
                 before.add(stage)
-                since = {}
-            for place, touch in new:
-                since.setdefault(place, []).append(touch)
+                touched = Touches()
+            touched.add(new)
     return before
-
-
-def _clash(a: _Touch, b: _Touch) -> bool:
-    return (a.writes or b.writes) and (a.owner is None or a.owner != b.owner)

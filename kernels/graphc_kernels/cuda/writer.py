@@ -7,19 +7,12 @@ from typing import NamedTuple, TypeAlias
 from graphc.graph import sizes
 from graphc.graph.dtypes import INT64
 from graphc.graph.sizes import Dim, Shape
-from graphc.primitives.elementwise import Failure
+from graphc.program.arguments import Address, Argument, base_address, split_by_counters
 from graphc.program.memory import Buffer, View
 from graphc_kernels.cuda.scalars import stored_type
 
 # The number of the check that failed, its value and its limit; then whether blocks waited for each other in vain.
 STATUS = Buffer("output", INT64, 4)
-
-
-class Pointer(NamedTuple):
-    """To the element `offset` of a buffer that is not a window."""
-
-    buffer: Buffer
-    offset: Dim = 0
 
 
 class Setting(NamedTuple):
@@ -29,14 +22,7 @@ class Setting(NamedTuple):
     part: int = 0
 
 
-Argument: TypeAlias = Dim | Pointer | Setting | Failure  # a Failure stands for its number
-
-
-def by_counter(dim: Dim, counters: Sequence[str]) -> tuple[Dim, dict[str, Dim]]:
-    """`dim` with the loop counters at 0, and the factor of each that it names."""
-    named = sorted(sizes.names(dim).intersection(counters))
-    factors = {name: sizes.split_multiples(dim, sizes.named(name))[0] for name in named}
-    return sizes.substitute(dim, dict.fromkeys(named, 0)) if named else dim, factors
+LaunchArgument: TypeAlias = Argument | Setting  # a Failure is passed as its number
 
 
 class Writer:
@@ -44,7 +30,7 @@ class Writer:
 
     def __init__(self, counters: Mapping[str, str] | None = None) -> None:
         self.counters = counters or {}
-        self.words: dict[Argument, str] = {}
+        self.words: dict[LaunchArgument, str] = {}
         self.locals: dict[Buffer, str] = {}
         self.lines: list[str] = []
         self.depth = 1
@@ -60,13 +46,13 @@ class Writer:
         self.depth -= 1
         self.line("}")
 
-    def word(self, word: Argument) -> str:
+    def word(self, word: LaunchArgument) -> str:
         return "w." + self.words.setdefault(word, f"a{len(self.words)}")
 
     def size(self, dim: Dim) -> str:
-        fixed, factors = by_counter(dim, list(self.counters))
+        fixed, factors = split_by_counters(dim, self.counters)
         start = f"{fixed}LL" if isinstance(fixed, int) else self.word(fixed)
-        moving = self._scaled([(self.counters[name], factor) for name, factor in factors.items()])
+        moving = self._scaled([(self.counters[name], factor) for name, factor in factors])
         return f"({' + '.join([start, *moving])})" if moving else start
 
     def _scaled(self, terms: Sequence[tuple[str, Dim]]) -> list[str]:
@@ -86,10 +72,8 @@ class Writer:
         if view.buffer in self.locals:
             base, rest = self.locals[view.buffer], view.offset
         else:
-            offset = view.resolved().offset
-            start = by_counter(offset, list(self.counters))[0] - sizes.terms(view.offset).get((), 0)
-            base, rest = self.word(Pointer(view.buffer.root, start)), offset - start
-            base = f"aligned({base})" if aligned and start == 0 else base
+            address, rest = base_address(view, self.counters)
+            base = f"aligned({self.word(address)})" if aligned and address.offset == 0 else self.word(address)
         return f"{base}[{' + '.join(terms if terms and rest == 0 else [*terms, self.size(rest)])}]"
 
     def unravel(self, flat: str, shape: Shape, prefix: str) -> list[str]:
@@ -103,6 +87,6 @@ class Writer:
 
     def definition(self, blocks_per_processor: int) -> str:
         """The kernel, with `$` for its name."""
-        types = [f"{stored_type(word.buffer.dtype)}*" if isinstance(word, Pointer) else "i64" for word in self.words]
+        types = [f"{stored_type(word.buffer.dtype)}*" if isinstance(word, Address) else "i64" for word in self.words]
         fields = " ".join(f"{type} {name};" for type, name in zip(types, self.words.values()))
         return "\n".join([f"struct $_words {{ {fields} }};", f"KERNEL($, {blocks_per_processor}) {{", *self.lines, "}"])
