@@ -47,7 +47,7 @@ def faults(name, value, doc):
 def test_callables_have_a_name_a_signature_and_a_docstring(package):
     found, docs = [], {}
     for name in package.__all__:
-        if is_ours(value := getattr(package, name)) and not value.__module__.endswith(".elementwise"):
+        if is_ours(value := getattr(package, name)):
             found += [f"{name} {fault}" for fault in faults(name, value, value.__doc__)]
             if docs.setdefault(value.__doc__, name) != name:
                 found.append(f"{name} has the docstring of {docs[value.__doc__]}")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from graphc.errors import GraphcError
 from graphc.graph import context
-from graphc.graph.dtypes import BOOL, DType
+from graphc.graph.dtypes import BOOL, FLOAT32, DType
 from graphc.graph.sizes import Shape
 from graphc.graph.tensor import Tensor
 
@@ -17,9 +18,55 @@ _NO_ARGUMENTS: frozenset[Tensor] = frozenset()
 PRIMITIVES: dict[str, Primitive] = {}  # every primitive, by name
 
 
+class Lowering(Enum):
+    """How a primitive becomes machine code, if not by `Native`."""
+
+    INSTRUCTION = auto()  # elementwise, and one of the basic ops that every target has
+    FORMULA = auto()  # elementwise, by the formula of its name in graphc_kernels/math.py
+    LIBRARY = auto()  # elementwise, by the C library's function of its name, such as sin and sinf
+    STRUCTURAL = auto()  # program/lower.py knows it
+    NONE = auto()  # it never reaches a backend: `expand` or a pass replaces it
+
+
+class Native(NamedTuple):
+    """Lowering to a call of the `numba.njit` function "module:name", which is imported only when it is needed.
+
+    The function gets the inputs, and then the integer `attributes` with these names, as arrays that it may change.
+    """
+
+    function: str
+    attributes: tuple[str, ...] = ()
+
+
+class Onnx(NamedTuple):
+    """How a primitive is exported. With neither of the first two, interop/export/translation.py knows it.
+
+    decomposition(node, *inputs): the op in other ops. It may use the primitive itself, which then stands for `op`.
+    """
+
+    op: str | None = None
+    decomposition: Callable[..., Tensor] | None = None
+    float64: bool = True  # whether ONNX Runtime has `op` in that type
+
+
+class NoExport(NamedTuple):
+    reason: str
+
+
+_NO_SUCH_OP = NoExport("ONNX has no such op")
+
+
+class Public(NamedTuple):
+    """Asks for an elementwise primitive to be a public op, whose operands are broadcast and promoted."""
+
+    operands: int = 1
+    least: DType = FLOAT32  # the narrowest type that it computes in
+    wraps: bool = False  # whether an integer result is right in its low bits even on overflow
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Primitive:
-    """An operation. Calling it with tensors and keyword attributes makes a node.
+    """The record of an operation: all that graphc knows of it. Calling it with tensors and attributes makes a node.
 
     infer(*inputs, **attrs): the shape and dtype. Inputs have been checked by the public op.
     numpy(*arrays, **attrs): the value, with named sizes already bound.
@@ -40,6 +87,12 @@ class Primitive:
     batch: Callable[..., Tensor] | None = None
     expand: Callable[..., Any] | None = None
     binds: Callable[..., int] | None = None
+    _: KW_ONLY
+    doc: str = ""
+    lowering: Lowering | Native = Lowering.NONE
+    export: Onnx | NoExport = _NO_SUCH_OP
+    cost: int = 1  # for each element, in additions
+    public: Public | None = None
 
     def __post_init__(self) -> None:
         if PRIMITIVES.setdefault(self.name, self) is not self:

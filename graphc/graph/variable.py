@@ -14,7 +14,7 @@ import numpy as np
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import context, dtypes
 from graphc.graph.dtypes import Array, DType
-from graphc.graph.primitive import Primitive
+from graphc.graph.primitive import Lowering, Onnx, Primitive
 from graphc.graph.tensor import Tensor
 
 ALIGNMENT = 64
@@ -24,7 +24,14 @@ lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-VARIABLE = Primitive("variable", "leaf", lambda shape, dtype: (shape, dtype))
+VARIABLE = Primitive(
+    "variable",
+    "leaf",
+    lambda shape, dtype: (shape, dtype),
+    doc="A param or a state, as it is when the call starts.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
+)
 
 # Changes a file's arrays in place, given the variables that are being loaded. Both are by name.
 Migration = Callable[[dict[str, Array], Mapping[str, "Variable"]], None]

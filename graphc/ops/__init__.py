@@ -24,6 +24,7 @@ from graphc.ops.creation import (
     zeros_like,
 )
 from graphc.ops.elementwise import (
+    FROM_RECORDS,
     abs,
     acos,
     acosh,
@@ -288,3 +289,7 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+# A record in primitives/elementwise.py is enough to make a public op.
+globals().update(FROM_RECORDS)
+__all__ += [name for name in FROM_RECORDS if name not in __all__]

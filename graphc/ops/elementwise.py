@@ -1,5 +1,6 @@
 """Elementwise ops, with the array API standard's names. They broadcast and promote their operands."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 from graphc.errors import DTypeError, GraphcError
 from graphc.graph import dtypes
 from graphc.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from graphc.graph.primitive import Primitive
+from graphc.graph.primitive import PRIMITIVES, Primitive
 from graphc.graph.tensor import Tensor
 from graphc.ops.operands import as_tensor, broadcast_together, floating, promote
-from graphc.ops.scalars import WeakScalar, keeps_digits, modular
+from graphc.ops.scalars import Op, WeakScalar, keeps_digits, modular
 from graphc.primitives import elementwise as primitives
 from graphc.primitives import views
 from graphc.primitives.elementwise import Failure, cast
@@ -24,13 +25,27 @@ def _apply(primitive: Primitive, least: DType, *values: Any) -> Tensor:
     return primitive(*broadcast_together(promote(*values, least=least), primitive.name))
 
 
-def _unary(primitive: Primitive, least: DType = FLOAT32) -> Unary:
-    return (modular if primitive is primitives.NEGATIVE else keeps_digits)(lambda x: _apply(primitive, least, x))
+def _named(op: Op, name: str, doc: str) -> Op:
+    """`op` as if it had been defined here under `name`, so that it has its help, and pickles."""
+    op.__name__, op.__qualname__, op.__module__, op.__doc__ = name, name, __name__, doc
+    return op
 
 
-def _binary(primitive: Primitive, least: DType = INT32) -> Binary:
-    wraps = primitive in (primitives.ADD, primitives.SUBTRACT)
-    return (modular if wraps else keeps_digits)(lambda x1, x2: _apply(primitive, least, x1, x2))
+@functools.cache
+def public_op(primitive: Primitive) -> Callable[..., Tensor]:
+    """The op that a record's `public` field asks for."""
+    assert primitive.public is not None
+    count, least, wraps = primitive.public
+
+    def unary(x: Any) -> Tensor:
+        return _apply(primitive, least, x)
+
+    def binary(x1: Any, x2: Any) -> Tensor:
+        return _apply(primitive, least, x1, x2)
+
+    plain: dict[int, Callable[..., Tensor]] = {1: unary, 2: binary}
+    op = _named(plain[count], primitive.name, primitive.doc)  # Python's own errors take the name from this one
+    return modular(op) if wraps else keeps_digits(op)
 
 
 def _infinite_if_huge(x: Any) -> Any:
@@ -47,7 +62,7 @@ def _comparison(primitive: Primitive) -> Binary:
         x1, x2 = (_infinite_if_huge(x) for x in (x1, x2))
         return _apply(primitive, FLOAT64 if promote(x1, x2)[0].dtype.kind == "f" else INT32, x1, x2)
 
-    return op
+    return _named(op, primitive.name, primitive.doc)
 
 
 def _rounding(primitive: Primitive) -> Unary:
@@ -56,10 +71,10 @@ def _rounding(primitive: Primitive) -> Unary:
         tensor = as_tensor(x)
         return primitive(tensor) if tensor.dtype.kind == "f" else tensor
 
-    return op
+    return _named(op, primitive.name, primitive.doc)
 
 
-def _bitwise(primitive: Primitive, least: DType = BOOL) -> Binary:
+def _bitwise(name: str, primitive: Primitive, least: DType = BOOL) -> Binary:
     @keeps_digits
     def op(x1: Any, x2: Any) -> Tensor:
         result = _apply(primitive, least, x1, x2)
@@ -67,11 +82,14 @@ def _bitwise(primitive: Primitive, least: DType = BOOL) -> Binary:
             raise DTypeError(f"bitwise {primitive} needs integers or booleans, but got {result.dtype}")
         return result
 
-    return op
+    return _named(op, name, primitive.doc)
 
 
 def _logical(primitive: Primitive) -> Binary:
-    return lambda x1, x2: _apply(primitive, BOOL, astype(x1, BOOL), astype(x2, BOOL))
+    def op(x1: Any, x2: Any) -> Tensor:
+        return _apply(primitive, BOOL, astype(x1, BOOL), astype(x2, BOOL))
+
+    return _named(op, f"logical_{primitive}", f"The logical {primitive} of each pair. Any number but 0 is true.")
 
 
 def _extreme(primitive: Primitive) -> Binary:
@@ -80,16 +98,20 @@ def _extreme(primitive: Primitive) -> Binary:
         a, b = promote(x1, x2)
         return cast(_apply(primitive, INT32, a, b), a.dtype)
 
-    return op
+    return _named(op, primitive.name, primitive.doc)
 
 
-add: Binary = _binary(primitives.ADD)
-subtract: Binary = _binary(primitives.SUBTRACT)
-divide: Binary = _binary(primitives.DIVIDE, FLOAT32)
-floor_divide: Binary = _binary(primitives.FLOOR_DIVIDE)
-remainder: Binary = _binary(primitives.REMAINDER)
-atan2: Binary = _binary(primitives.ATAN2, FLOAT32)
-copysign: Binary = _binary(primitives.COPYSIGN, FLOAT32)
+# Each op that a record asks for. One needs no line below: those are for type checkers and editors.
+FROM_RECORDS = {name: public_op(primitive) for name, primitive in PRIMITIVES.items() if primitive.public}
+globals().update(FROM_RECORDS)
+
+add: Binary = public_op(primitives.ADD)
+subtract: Binary = public_op(primitives.SUBTRACT)
+divide: Binary = public_op(primitives.DIVIDE)
+floor_divide: Binary = public_op(primitives.FLOOR_DIVIDE)
+remainder: Binary = public_op(primitives.REMAINDER)
+atan2: Binary = public_op(primitives.ATAN2)
+copysign: Binary = public_op(primitives.COPYSIGN)
 maximum: Binary = _extreme(primitives.MAXIMUM)
 minimum: Binary = _extreme(primitives.MINIMUM)
 less: Binary = _comparison(primitives.LESS)
@@ -97,37 +119,37 @@ less_equal: Binary = _comparison(primitives.LESS_EQUAL)
 equal: Binary = _comparison(primitives.EQUAL)
 not_equal: Binary = _comparison(primitives.NOT_EQUAL)
 
-bitwise_and: Binary = _bitwise(primitives.AND)
-bitwise_or: Binary = _bitwise(primitives.OR)
-bitwise_xor: Binary = _bitwise(primitives.XOR)
-bitwise_left_shift: Binary = _bitwise(primitives.SHIFT_LEFT, INT32)
-bitwise_right_shift: Binary = _bitwise(primitives.SHIFT_RIGHT, INT32)
+bitwise_and: Binary = _bitwise("bitwise_and", primitives.AND)
+bitwise_or: Binary = _bitwise("bitwise_or", primitives.OR)
+bitwise_xor: Binary = _bitwise("bitwise_xor", primitives.XOR)
+bitwise_left_shift: Binary = _bitwise("bitwise_left_shift", primitives.SHIFT_LEFT, INT32)
+bitwise_right_shift: Binary = _bitwise("bitwise_right_shift", primitives.SHIFT_RIGHT, INT32)
 logical_and: Binary = _logical(primitives.AND)
 logical_or: Binary = _logical(primitives.OR)
 logical_xor: Binary = _logical(primitives.XOR)
 
-negative: Unary = _unary(primitives.NEGATIVE, INT32)
-abs: Unary = _unary(primitives.ABS, INT32)
-relu: Unary = _unary(primitives.RELU, INT32)
-sqrt: Unary = _unary(primitives.SQRT)
-exp: Unary = _unary(primitives.EXP)
-expm1: Unary = _unary(primitives.EXPM1)
-log: Unary = _unary(primitives.LOG)
-log1p: Unary = _unary(primitives.LOG1P)
-tanh: Unary = _unary(primitives.TANH)
-sigmoid: Unary = _unary(primitives.SIGMOID)
-erf: Unary = _unary(primitives.ERF)
-sin: Unary = _unary(primitives.SIN)
-cos: Unary = _unary(primitives.COS)
-tan: Unary = _unary(primitives.TAN)
-asin: Unary = _unary(primitives.ASIN)
-acos: Unary = _unary(primitives.ACOS)
-atan: Unary = _unary(primitives.ATAN)
-sinh: Unary = _unary(primitives.SINH)
-cosh: Unary = _unary(primitives.COSH)
-asinh: Unary = _unary(primitives.ASINH)
-acosh: Unary = _unary(primitives.ACOSH)
-atanh: Unary = _unary(primitives.ATANH)
+negative: Unary = public_op(primitives.NEGATIVE)
+abs: Unary = public_op(primitives.ABS)
+relu: Unary = public_op(primitives.RELU)
+sqrt: Unary = public_op(primitives.SQRT)
+exp: Unary = public_op(primitives.EXP)
+expm1: Unary = public_op(primitives.EXPM1)
+log: Unary = public_op(primitives.LOG)
+log1p: Unary = public_op(primitives.LOG1P)
+tanh: Unary = public_op(primitives.TANH)
+sigmoid: Unary = public_op(primitives.SIGMOID)
+erf: Unary = public_op(primitives.ERF)
+sin: Unary = public_op(primitives.SIN)
+cos: Unary = public_op(primitives.COS)
+tan: Unary = public_op(primitives.TAN)
+asin: Unary = public_op(primitives.ASIN)
+acos: Unary = public_op(primitives.ACOS)
+atan: Unary = public_op(primitives.ATAN)
+sinh: Unary = public_op(primitives.SINH)
+cosh: Unary = public_op(primitives.COSH)
+asinh: Unary = public_op(primitives.ASINH)
+acosh: Unary = public_op(primitives.ACOSH)
+atanh: Unary = public_op(primitives.ATANH)
 floor: Unary = _rounding(primitives.FLOOR)
 ceil: Unary = _rounding(primitives.CEIL)
 trunc: Unary = _rounding(primitives.TRUNC)
@@ -167,12 +189,14 @@ def checked(x: Tensor, ok: Tensor, limit: Any, error: type[GraphcError], text: s
 
 @modular
 def multiply(x1: Any, x2: Any) -> Tensor:
+    """`x1 * x2`. For booleans it is their logical and."""
     a, b = promote(x1, x2)
     return _apply(primitives.AND if a.dtype == BOOL else primitives.MULTIPLY, BOOL, a, b)
 
 
 @modular
 def pow(x1: Any, x2: Any) -> Tensor:
+    """`x1 ** x2`. Integers give an integer, so their exponent must not be negative."""
     base, exponent = promote(x1, x2, least=INT32)
     power = None if isinstance(x2, Tensor) else views.literal_value(exponent)
     if base.dtype.kind == "i":
@@ -213,35 +237,43 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def greater(x1: Any, x2: Any) -> Tensor:
+    """Whether `x1 > x2`, for each element."""
     return less(x2, x1)
 
 
 def greater_equal(x1: Any, x2: Any) -> Tensor:
+    """Whether `x1 >= x2`, for each element."""
     return less_equal(x2, x1)
 
 
 def logical_not(x: Any) -> Tensor:
+    """Whether each element is false or 0."""
     return logical_xor(x, True)
 
 
 def bitwise_invert(x: Any) -> Tensor:
+    """`~x`, on integers or booleans."""
     x = as_tensor(x)
     return bitwise_xor(x, True if x.dtype == BOOL else -1)
 
 
 def positive(x: Any) -> Tensor:
+    """`+x`: the same value, as a tensor."""
     return as_tensor(x)
 
 
 def square(x: Any) -> Tensor:
+    """`x * x`."""
     return pow(x, 2)
 
 
 def reciprocal(x: Any) -> Tensor:
+    """`1 / x`."""
     return divide(1, x)
 
 
 def rsqrt(x: Any) -> Tensor:
+    """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
 
 
@@ -263,34 +295,41 @@ def log10(x: Any) -> Tensor:
 
 @keeps_digits
 def sign(x: Any) -> Tensor:
+    """-1, 0 or 1, as each element is negative, zero or positive. NaN stays NaN."""
     (x,) = promote(x, least=INT32)
     return where(x > 0, 1, where(x < 0, -1, stop_gradient(x)))
 
 
 def isnan(x: Any) -> Tensor:
+    """Whether each element is NaN."""
     x = as_tensor(x)
     return not_equal(x, x)
 
 
 def isinf(x: Any) -> Tensor:
+    """Whether each element is inf or -inf."""
     return abs(floating(x)) == math.inf
 
 
 def isfinite(x: Any) -> Tensor:
+    """Whether each element is neither infinite nor NaN."""
     return abs(floating(x)) < math.inf
 
 
 def signbit(x: Any) -> Tensor:
+    """Whether each element's sign bit is set, as that of -0.0 is."""
     return copysign(1, x) < 0
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
+    """Each element moved into the range from `min` to `max`. Either end may be left out."""
     result = x if min is None else maximum(x, min)
     return as_tensor(result) if max is None else minimum(result, max)
 
 
 @keeps_digits
 def hypot(x1: Any, x2: Any) -> Tensor:
+    """`sqrt(x1**2 + x2**2)`, without overflow."""
     a, b = promote(x1, x2, least=FLOAT32)
     largest = stop_gradient(maximum(abs(a), abs(b)))
     scale = where(isfinite(largest), largest, 1)
@@ -308,11 +347,13 @@ def softplus(x: Any) -> Tensor:
 
 @keeps_digits
 def log_sigmoid(x: Any) -> Tensor:
+    """`log(sigmoid(x))`, without overflow."""
     return -softplus(-floating(x))
 
 
 @keeps_digits
 def logaddexp(x1: Any, x2: Any) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow."""
     a, b = promote(x1, x2, least=FLOAT32)
     first = a > b
     high, low = where(first, a, b), where(first, b, a)

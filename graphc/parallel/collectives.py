@@ -47,17 +47,40 @@ def _first(x: Tensor, *_: Tensor, **__: Any) -> Tensor:
     return x
 
 
-# all_reduce(part, reducer=, label=, combine=) combines the ranks' parts by "add", "maximum" or "minimum".
-# A floating extreme has a second input: how many elements tie for this rank's part. All ties share the gradient.
-ALL_REDUCE: Primitive = Primitive("all_reduce", "other", like_first, None, _gradient, rebuild, _expand)
-
-# sum_cotangent(x, reducer=, label=) is x. Its gradient hands every rank the whole cotangent.
-SUM_COTANGENT = Primitive(
-    "sum_cotangent", "other", like_first, None, lambda g, node, _: _summed(g, node), rebuild, _first
+ALL_REDUCE: Primitive = Primitive(
+    "all_reduce",
+    "other",
+    like_first,
+    None,
+    _gradient,
+    rebuild,
+    _expand,
+    doc='all_reduce(part, reducer=, label=, combine=) combines the ranks\' parts by "add", "maximum" or "minimum". A'
+    " floating extreme has a second input: how many elements tie for this rank's part. All ties share the "
+    "gradient.",
 )
 
-# received(value, all_reduce) is the all-reduce's value, which has come in one message with others.
-_RECEIVED = Primitive("received", "other", like_first, None, lambda g, _, i: g if i else None, None, _first)
+SUM_COTANGENT = Primitive(
+    "sum_cotangent",
+    "other",
+    like_first,
+    None,
+    lambda g, node, _: _summed(g, node),
+    rebuild,
+    _first,
+    doc="sum_cotangent(x, reducer=, label=) is x. Its gradient hands every rank the whole cotangent.",
+)
+
+_RECEIVED = Primitive(
+    "received",
+    "other",
+    like_first,
+    None,
+    lambda g, _, i: g if i else None,
+    None,
+    _first,
+    doc="received(value, all_reduce) is the all-reduce's value, which has come in one message with others.",
+)
 
 
 def is_outside_loops(node: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """A Python or Numba function as an op."""
 
 import dataclasses
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -10,11 +11,11 @@ import numpy as np
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import context, dtypes, tree
 from graphc.graph.context import Source
-from graphc.graph.dtypes import Array, DType
-from graphc.graph.primitive import Primitive, like_first, rebuild
-from graphc.graph.sizes import Shape
+from graphc.graph.dtypes import INT64, Array, DType
+from graphc.graph.primitive import Lowering, Native, NoExport, Primitive, like_first, rebuild
+from graphc.graph.sizes import Dim, Shape
 from graphc.graph.tensor import Tensor
-from graphc.primitives.tuples import results
+from graphc.primitives.tuples import result_types, results
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -79,9 +80,13 @@ def _refuse(x: Tensor, g: Tensor, call: str) -> NoReturn:
     )
 
 
-# no_gradient(x, g) stands for the cotangent of x. It is an error only if it is still needed after the passes.
 _NO_GRADIENT = Primitive(
-    "no_gradient", "other", like_first, gradient=lambda g, node, i: rebuild(node, node.inputs[i], g), expand=_refuse
+    "no_gradient",
+    "other",
+    like_first,
+    gradient=lambda g, node, i: rebuild(node, node.inputs[i], g),
+    expand=_refuse,
+    doc="no_gradient(x, g) stands for the cotangent of x. It is an error only if it is needed after the passes.",
 )
 
 
@@ -96,6 +101,9 @@ HOST_CALL = Primitive(
     lambda *_, function, shapes, dtypes: list(zip(shapes, dtypes)),
     lambda *arrays, function, shapes, dtypes: function(shapes, *(array.copy() for array in arrays)),
     _missing_gradient,
+    doc="host_call(*inputs, function=, shapes=, dtypes=) calls a HostFunction. It is not batched: each step calls it.",
+    lowering=Lowering.STRUCTURAL,
+    export=NoExport("a model cannot call Python"),
 )
 
 
@@ -106,6 +114,17 @@ def call(function: Callable[..., Any], name: str, arguments: tuple[Any, ...], li
     argument_types = tree.map_leaves(lambda x: x.dtype, arguments)
     host = HostFunction(function, name, argument_types, tree.refill(like, types), context.user_line())
     return tree.refill(like, results(HOST_CALL(*tree.leaves(arguments), function=host, shapes=shapes, dtypes=types)))
+
+
+def as_call(node: Tensor) -> tuple[HostFunction, list[Dim]]:
+    """What computes a host call, or a primitive with a `Native` lowering; and the integers that follow its inputs."""
+    native = node.op.lowering
+    if not isinstance(native, Native):
+        return node.attrs["function"], []
+    arguments = (*(x.dtype for x in node.inputs), *(INT64 for _ in native.attributes))
+    returned = tuple(dtype for _, dtype in result_types(node)) if node.op.kind == "tuple" else node.dtype
+    function = HostFunction(pkgutil.resolve_name(native.function), node.op.name, arguments, returned, node.source)
+    return function, [node.attrs[name] for name in native.attributes]
 
 
 def call_only_if(wanted: Tensor, node: Tensor, inputs: Sequence[Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphc import ops
 from graphc.graph.dtypes import Array
-from graphc.graph.primitive import Primitive, rebuild
+from graphc.graph.primitive import Lowering, Onnx, Primitive, rebuild
 from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
 from graphc.primitives.leaves import IOTA
@@ -45,6 +45,9 @@ TAKE = Primitive(
     lambda table, indices: table[indices],
     lambda g, node, _: scatter_add(g, node.inputs[1], node.inputs[0].shape[0]),
     _take_batch,
+    doc="take(table, indices) is the table's row for each index.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx("Gather"),
 )
 # Only integers are combined by "maximum", so the gradient is that of "add".
 SCATTER = Primitive(

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from graphc.graph import walk
 from graphc.graph.dtypes import BOOL, INT64, DType
-from graphc.graph.primitive import Primitive, rebuild
+from graphc.graph.primitive import Lowering, Onnx, Primitive, rebuild
 from graphc.graph.sizes import Dim, Shape
 from graphc.graph.tensor import Tensor
 from graphc.primitives.lookups import scatter_add
@@ -145,4 +145,7 @@ AT: Primitive = Primitive(
     lambda sequence, step: sequence[step],
     lambda g, node, _: scatter_add(g, node.inputs[1], node.inputs[0].shape[0]),
     lambda node, sequence, _: AT(move_axis(sequence, 1, 0), node.inputs[1]),
+    doc="at(sequence, step) is this step's element of a sequence.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx("Gather"),
 )

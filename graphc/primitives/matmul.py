@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphc.graph import sizes
-from graphc.graph.primitive import Primitive
+from graphc.graph.primitive import Lowering, Onnx, Primitive
 from graphc.graph.tensor import Tensor
 from graphc.primitives.views import BROADCAST, reshape
 
@@ -19,7 +19,15 @@ def _batch(node: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 MATMUL = Primitive(
-    "matmul", "other", lambda a, b: ((*a.shape[:-1], b.shape[-1]), a.dtype), np.matmul, _gradient, _batch
+    "matmul",
+    "other",
+    lambda a, b: ((*a.shape[:-1], b.shape[-1]), a.dtype),
+    np.matmul,
+    _gradient,
+    _batch,
+    doc="The product of each pair of matrices.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx("MatMul"),
 )
 
 

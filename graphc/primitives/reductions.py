@@ -8,7 +8,7 @@ import numpy as np
 
 from graphc import ops
 from graphc.graph.dtypes import Array, DType
-from graphc.graph.primitive import Primitive, like_first, rebuild
+from graphc.graph.primitive import Lowering, Onnx, Primitive, like_first, rebuild
 from graphc.graph.sizes import Shape
 from graphc.graph.tensor import Tensor
 from graphc.primitives.views import broadcast
@@ -33,7 +33,8 @@ def _reduction(name: str, combine: str, gradient: Callable[[Tensor, Tensor, int]
     def batch(node: Tensor, x: Tensor) -> Tensor:
         return node.op(x, axes=tuple(axis + 1 for axis in node.attrs["axes"]))
 
-    return Primitive(name, "other", infer, numpy, gradient, batch)
+    doc = f"The {name} over `axes`, which stay with size 1."
+    return Primitive(name, "other", infer, numpy, gradient, batch, doc=doc, lowering=Lowering.STRUCTURAL, export=Onnx())
 
 
 def _share_among_ties(g: Tensor, node: Tensor, _: int) -> Tensor:
@@ -91,8 +92,28 @@ def _log_softmax_gradient(g: Tensor, node: Tensor, _: int) -> Tensor:
 
 # These three are primitives only until gradients have been taken: their own rules are cheaper and safer
 # than those of their parts.
-SOFTMAX = Primitive("softmax", "other", like_first, None, _softmax_gradient, rebuild, _softmax)
-LOG_SOFTMAX = Primitive("log_softmax", "other", like_first, None, _log_softmax_gradient, rebuild, _log_softmax)
+SOFTMAX = Primitive(
+    "softmax",
+    "other",
+    like_first,
+    None,
+    _softmax_gradient,
+    rebuild,
+    _softmax,
+    doc="exp(x), scaled to sum to 1 along the last axis.",
+    export=Onnx(),
+)
+LOG_SOFTMAX = Primitive(
+    "log_softmax",
+    "other",
+    like_first,
+    None,
+    _log_softmax_gradient,
+    rebuild,
+    _log_softmax,
+    doc="The logarithm of the softmax along the last axis.",
+    export=Onnx(),
+)
 LOGSUMEXP = Primitive(
     "logsumexp",
     "other",
@@ -101,6 +122,7 @@ LOGSUMEXP = Primitive(
     lambda g, node, _: _weighted(g, SOFTMAX(node.inputs[0])),
     rebuild,
     _logsumexp,
+    doc="log(sum(exp(x))) along the last axis, which stays with size 1.",
 )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphc.graph.dtypes import DType
-from graphc.graph.primitive import Primitive, rebuild
+from graphc.graph.primitive import Lowering, Primitive, rebuild
 from graphc.graph.sizes import Shape
 from graphc.graph.tensor import Tensor
 
@@ -20,6 +20,8 @@ RESULT = Primitive(
     lambda node, position: result_types(node)[position],
     lambda arrays, position: arrays[position],
     batch=rebuild,
+    doc="result(node, position=) is one of the results of a tuple node.",
+    lowering=Lowering.STRUCTURAL,
 )
 
 

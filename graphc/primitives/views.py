@@ -8,7 +8,7 @@ import numpy as np
 from graphc import ops
 from graphc.graph import sizes
 from graphc.graph.dtypes import Array, DType
-from graphc.graph.primitive import Primitive, rebuild
+from graphc.graph.primitive import Lowering, Onnx, Primitive, rebuild
 from graphc.graph.sizes import Dim, Shape
 from graphc.graph.tensor import Tensor
 from graphc.primitives.leaves import LITERAL, literal
@@ -65,7 +65,17 @@ def _concat_gradient(g: Tensor, node: Tensor, i: int) -> Tensor:
     return narrow(g, axis, node.attrs["starts"][i], node.inputs[i].shape[axis])
 
 
-BROADCAST = Primitive("broadcast", "view", _given_shape, np.broadcast_to, _broadcast_gradient, _broadcast_batch)
+BROADCAST = Primitive(
+    "broadcast",
+    "view",
+    _given_shape,
+    np.broadcast_to,
+    _broadcast_gradient,
+    _broadcast_batch,
+    doc="x repeated along new leading axes, and along those of size 1.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
+)
 RESHAPE = Primitive(
     "reshape",
     "view",
@@ -73,8 +83,10 @@ RESHAPE = Primitive(
     lambda x, shape: x.reshape(shape),
     lambda g, node, _: reshape(g, node.inputs[0].shape),
     _batch_shape,
+    doc="The same elements in the same order, under another shape.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
 )
-# The same elements under sizes that are spelled differently, but that each call checks to be equal.
 RESIZE: Primitive = Primitive(
     "resize",
     "view",
@@ -82,6 +94,9 @@ RESIZE: Primitive = Primitive(
     lambda x, shape: x,
     lambda g, node, _: RESIZE(g, shape=node.inputs[0].shape),
     _batch_shape,
+    doc="The same elements under sizes that are spelled differently, but that each call checks to be equal.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
 )
 TRANSPOSE = Primitive(
     "transpose",
@@ -90,6 +105,9 @@ TRANSPOSE = Primitive(
     np.transpose,
     lambda g, node, _: transpose(g, np.argsort(node.attrs["axes"]).tolist()),
     lambda node, x: transpose(x, (0, *(axis + 1 for axis in node.attrs["axes"]))),
+    doc="x with its axes in another order.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
 )
 SLICE = Primitive(
     "slice",
@@ -98,6 +116,9 @@ SLICE = Primitive(
     _slice,
     _slice_gradient,
     batch_axis,
+    doc="`size` elements along one axis, from `start` and `step` apart.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
 )
 CONCAT = Primitive(
     "concat",
@@ -106,6 +127,9 @@ CONCAT = Primitive(
     lambda *parts, axis, starts: np.concatenate(parts, axis),
     _concat_gradient,
     batch_axis,
+    doc="The parts end to end along one axis, each from its place in `starts`.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
 )
 
 

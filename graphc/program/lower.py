@@ -6,11 +6,13 @@ import math
 
 from graphc.compiler.optimized import OptimizedGraph
 from graphc.compiler.schedule import Region, Schedule, schedule
+from graphc.errors import GraphcError
 from graphc.graph import sizes
+from graphc.graph.primitive import Native
 from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
-from graphc.primitives import leaves, views
+from graphc.primitives import host, leaves, views
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.loops import AT, TOTAL
 from graphc.primitives.matmul import MATMUL
@@ -63,8 +65,8 @@ class _Lowering:
         for item in in_order(order, self.reads):
             if isinstance(item, Region):
                 self.loop(item)
-            elif item.op.kind == "tuple":
-                self.results[item] = self.host_call(item)
+            elif item.op is host.HOST_CALL or isinstance(item.op.lowering, Native):
+                self.host_call(item)
             elif item not in self.values or item.op.kind != "leaf":
                 self.emit.source = item.source
                 self.values[item] = self.node(item)
@@ -103,6 +105,8 @@ class _Lowering:
             return self.concat(node)
         if node.op is SCATTER:
             return self.emit.scatter(args[0], args[1], node.inputs[1].shape, node.shape, node.attrs["combine"])
+        if node.op not in COMBINE:
+            raise GraphcError(f"the primitive {node.op} has no lowering: give its record one (at {node.source})")
         return self.emit.reduce(args[0], node.inputs[0].shape, node.attrs["axes"], COMBINE[node.op])
 
     def leaf(self, node: Tensor) -> Expr:
@@ -167,14 +171,20 @@ class _Lowering:
         self.emit.block.append(Product(out, a, b, {node.source}))
         return load(out)
 
-    def host_call(self, node: Tensor) -> list[View]:
+    def host_call(self, node: Tensor) -> None:
         self.emit.source = node.source
-        inputs = [self.emit.store(self.values[x], temporary(x.shape, x.dtype)).known_view for x in node.inputs]
-        wanted = {x.attrs["position"]: x for x in self.destinations if x.op is RESULT and x.inputs[0] is node}
-        types = enumerate(result_types(node))
-        outputs = [self.destination(wanted[i]) if i in wanted else temporary(*type_) for i, type_ in types]
-        self.emit.block.append(HostCall(node.attrs["function"], inputs, outputs, {node.source}))
-        return outputs
+        function, integers = host.as_call(node)
+        values = [(self.values[x], x.shape) for x in node.inputs] + [(expressions.integer(n, ()), ()) for n in integers]
+        inputs = [self.emit.store(value, temporary(shape, value.dtype)).known_view for value, shape in values]
+        if node.op.kind == "tuple":
+            wanted = {x.attrs["position"]: x for x in self.destinations if x.op is RESULT and x.inputs[0] is node}
+            types = enumerate(result_types(node))
+            outputs = [self.destination(wanted[i]) if i in wanted else temporary(*type_) for i, type_ in types]
+            self.results[node] = outputs
+        else:
+            outputs = [self.destination(node)]
+            self.values[node] = load(outputs[0])
+        self.emit.block.append(HostCall(function, inputs, outputs, {node.source}))
 
     def loop(self, region: Region) -> None:
         source, outer = region.results[0].source, self.emit.block

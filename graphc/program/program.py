@@ -283,8 +283,9 @@ class Product(Kernel):
 
 @dataclass(eq=False)
 class HostCall(Kernel):
-    """`outputs = function(their shapes, *copies of the inputs)`. All the views are contiguous.
+    """`outputs = function(their shapes, *inputs)`. All the views are contiguous.
 
+    The inputs are copies that nothing else reads, so the function may overwrite them.
     An exception in it fails the call, as a check does. Once a check has failed, it is not called.
     """
 

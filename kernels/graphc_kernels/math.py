@@ -8,7 +8,7 @@ After `in_basic_ops`, a sweep holds only these:
     divide, fma, sqrt, abs, copysign, floor, ceil, trunc, round     on floats; round takes ties to even
     less, less_equal, equal, not_equal, and, or, xor
     shl, ashr, lshr, quotient                       only with amounts and divisors that C allows
-    the names in LIBRARY                            the C library's functions
+    any other name                                  the C library's function
 
 exp, expm1, the logarithms, tanh and sigmoid are within 4 ulp, and branch-free so that they vectorise.
 """
@@ -18,34 +18,25 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from graphc.errors import GraphcError
 from graphc.graph.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from graphc.graph.primitive import PRIMITIVES, Lowering
 from graphc.primitives.elementwise import HASH_ROUNDS, HASH_STEP
 from graphc.program.expressions import Numbering
 from graphc.program.sweeps import Constant, Op, Sweep
 
-LIBRARY = frozenset(
-    [
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "erf",
-        "pow",
-        "fmod",
-    ]
+# The ops in the table above, apart from the C library's.
+BASIC_OPS = frozenset(
+    {"load", "index", "constant", "check", "where", "cast", "bitcast", "add", "subtract", "multiply", "negative"}
+    | {"divide", "fma", "sqrt", "abs", "copysign", "floor", "ceil", "trunc", "round"}
+    | {"less", "less_equal", "equal", "not_equal", "and", "or", "xor", "shl", "ashr", "lshr", "quotient"}
 )
+FORMULAS: dict[str, Callable[..., Value]] = {}
+_Formula = TypeVar("_Formula", bound=Callable[..., Any])
 
 _LOG10_OF_2 = (1233 / 4096, 4.605038981195214e-06)  # a part whose multiples are exact, and the rest
 
@@ -97,6 +88,15 @@ class Value:
         return single if self.dtype == FLOAT32 else double
 
 
+def formula(function: _Formula) -> _Formula:
+    """Make `function` the code of the primitive that has its name."""
+    FORMULAS[function.__name__] = function
+    return function
+
+
+formula(abs)  # Python's own, which calls `Value.__abs__`
+
+
 def where(condition: Value, yes: Any, no: Any) -> Value:
     model: Value = yes if isinstance(yes, Value) else no
     return condition.apply("where", model.like(yes), model.like(no), dtype=model.dtype)
@@ -141,6 +141,7 @@ def _power_of_two(n: Value, like: Value) -> Value:
     return ((n + (limits.maxexp - 1)) << limits.nmant).apply("bitcast", dtype=like.dtype)
 
 
+@formula
 def exp(x: Value) -> Value:
     n, p = _exp_parts(_clamped(x, *x.pick((-104, 89), (-746, 710))))
     half = n >> 1  # in two steps, because 2**n alone may overflow when the result does not
@@ -148,12 +149,14 @@ def exp(x: Value) -> Value:
     return fma(p, scale, scale) * _power_of_two(n - half, x)
 
 
+@formula
 def expm1(x: Value) -> Value:
     n, p = _exp_parts(_clamped(x, *x.pick((-20, 89), (-40, 710))))
     half = _power_of_two(n - 1, x)
     return where(abs(x) < 1e-20, x, 2 * fma(p, half, half - 0.5))
 
 
+@formula
 def tanh(x: Value) -> Value:
     size, limit = abs(x), x.pick(10, 20)
     n, p = _exp_parts(2 * where(size > limit, limit, size))
@@ -162,6 +165,7 @@ def tanh(x: Value) -> Value:
     return (growth / (growth + 2)).apply("copysign", x)
 
 
+@formula
 def sigmoid(x: Value) -> Value:
     n, p = _exp_parts(-_clamped(x, *x.pick((-88.7, 30), (-709.7, 50))))  # at the low end, 2**n is inf
     return 1 / fma(p + 1, _power_of_two(n, x), 1)
@@ -183,6 +187,7 @@ def _log_edges(x: Value, result: Value) -> Value:
     return where(x < math.inf, result, x)
 
 
+@formula
 def log(x: Value) -> Value:
     (n, f, c), (high, low) = _log_parts(x), _ln2_parts(x)
     return _log_edges(x, fma(n, high, f - fma(n, -low, c)))
@@ -199,6 +204,17 @@ def _log_to_base(base: int, x: Value) -> Value:
     return _log_edges(x, fma(n, high, fma(f - c, 1 / math.log(base), n * low)))
 
 
+@formula
+def log2(x: Value) -> Value:
+    return _log_to_base(2, x)
+
+
+@formula
+def log10(x: Value) -> Value:
+    return _log_to_base(10, x)
+
+
+@formula
 def log1p(x: Value) -> Value:
     u = 1 + x
     lost = where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0)  # what rounding 1 + x dropped
@@ -221,6 +237,7 @@ def _log_erfc(x: float) -> float:
     return math.log(math.erfc(x))
 
 
+@formula
 def erf(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return x.apply("erf")
@@ -229,11 +246,18 @@ def erf(x: Value) -> Value:
     return where(abs(x) < 1, near, fma(p + 1, -_power_of_two(n, x), 1).apply("copysign", x))
 
 
+@formula
+def relu(x: Value) -> Value:
+    return where(x < 0, 0, x)
+
+
+@formula
 def maximum(a: Value, b: Value) -> Value:
     larger = where(a > b, a, b)
     return where(a.differs(a), a, larger) if a.dtype.kind == "f" else larger
 
 
+@formula
 def minimum(a: Value, b: Value) -> Value:
     smaller = where(a < b, a, b)
     return where(a.differs(a), a, smaller) if a.dtype.kind == "f" else smaller
@@ -256,14 +280,26 @@ def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     return where(b.equals(0), a / b, whole), rest.apply("copysign", b)
 
 
+@formula
+def floor_divide(a: Value, b: Value) -> Value:
+    return _divmod(a, b)[0]
+
+
+@formula
+def remainder(a: Value, b: Value) -> Value:
+    return _divmod(a, b)[1]
+
+
 def _shift_fits(amount: Value) -> Value:
     return (amount >= 0) & (amount < 8 * amount.dtype.itemsize)
 
 
+@formula
 def shift_left(a: Value, amount: Value) -> Value:
     return where(_shift_fits(amount), a << (amount & (8 * a.dtype.itemsize - 1)), 0)
 
 
+@formula
 def shift_right(a: Value, amount: Value) -> Value:
     return a >> where(_shift_fits(amount), amount, 8 * a.dtype.itemsize - 1)
 
@@ -272,33 +308,19 @@ def _signed(bits: int) -> int:
     return bits - (bits >> 63 << 64)
 
 
-def hash_bits(key: Value, counter: Value) -> Value:
+@formula
+def hash(key: Value, counter: Value) -> Value:
     bits = key + (counter + 1) * _signed(HASH_STEP)
     for shift, multiplier in HASH_ROUNDS:
         bits = (bits ^ bits.apply("lshr", shift)) * _signed(multiplier)
     return bits
 
 
-_DEFINITIONS: dict[str, Callable[..., Value]] = {
-    "abs": abs,
-    "relu": lambda x: where(x < 0, 0, x),
-    "maximum": maximum,
-    "minimum": minimum,
-    "floor_divide": lambda a, b: _divmod(a, b)[0],
-    "remainder": lambda a, b: _divmod(a, b)[1],
-    "shift_left": shift_left,
-    "shift_right": shift_right,
-    "hash": hash_bits,
-    "exp": exp,
-    "expm1": expm1,
-    "log": log,
-    "log2": functools.partial(_log_to_base, 2),
-    "log10": functools.partial(_log_to_base, 10),
-    "log1p": log1p,
-    "tanh": tanh,
-    "sigmoid": sigmoid,
-    "erf": erf,
-}
+def _formula_for(name: str) -> Callable[..., Value] | None:
+    """None if the op is left as it is. Targets take any name that they do not know for a C function."""
+    if name in FORMULAS or name in BASIC_OPS or name not in PRIMITIVES or PRIMITIVES[name].lowering is Lowering.LIBRARY:
+        return FORMULAS.get(name)
+    raise GraphcError(f"the primitive {name} has no formula: write one of that name in graphc_kernels/math.py")
 
 
 def in_basic_ops(sweep: Sweep) -> Sweep:
@@ -306,8 +328,8 @@ def in_basic_ops(sweep: Sweep) -> Sweep:
     moved: list[int] = []
     for op in sweep.ops:
         args = tuple(moved[arg] for arg in op.args)
-        if op.name in _DEFINITIONS:
-            moved.append(_DEFINITIONS[op.name](*(Value(ops, arg) for arg in args)).position)
+        if definition := _formula_for(op.name):
+            moved.append(definition(*(Value(ops, arg) for arg in args)).position)
         else:
             moved.append(ops.add(op.with_args(args)))
     stores = [

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from graphc.graph import sizes
+from graphc.graph.primitive import PRIMITIVES
 from graphc.graph.sizes import Dim
 from graphc.program.program import Item, Product
 from graphc.program.sweeps import Sweep
@@ -14,8 +15,6 @@ TASK = 6_000  # less than this is not worth handing to another thread
 FEW_ROWS = 96  # up to this many each, threads do better to pack an operand for themselves, as they go
 CACHED_BYTES = 768 * 1024  # what stays in a core's own cache
 _BLOCK = 150_000  # tasks of about this size balance well, and keep a phase's rows in cache
-_SLOW_OPS = {"exp": 12, "expm1": 12, "log": 20, "log1p": 25, "tanh": 15, "sigmoid": 15, "erf": 30, "hash": 20}
-_SLOW_OPS |= {"log2": 25, "log10": 25}
 
 
 def cost(item: Item) -> Dim:
@@ -27,7 +26,8 @@ def cost(item: Item) -> Dim:
 
 
 def _sweep_cost(sweep: Sweep) -> Dim:
-    return (sweep.width + 16) * (sum(_SLOW_OPS.get(op.name, 1) for op in sweep.ops) + 3 * len(sweep.views()))
+    work = sum(PRIMITIVES[op.name].cost if op.name in PRIMITIVES else 1 for op in sweep.ops)
+    return (sweep.width + 16) * (work + 3 * len(sweep.views()))
 
 
 def _product_cost(product: Product) -> Dim:

@@ -8,6 +8,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from graphc.errors import GraphcError
 from graphc_backends import cache
 from graphc_kernels.cpu.target import host
 
@@ -33,8 +34,17 @@ def _object_code(text: str) -> bytes:
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
     module.verify()  # of the passes too: emitting bad IR would end the process
+    _require_symbols(module)
     code: bytes = machine.emit_object(module)
     return code
+
+
+def _require_symbols(module: Any) -> None:
+    """LLVM would link a call of an unknown function to address 0."""
+    for function in module.functions:
+        name = function.name
+        if function.is_declaration and not name.startswith("llvm.") and not llvm.address_of_symbol(name):
+            raise GraphcError(f"a kernel calls the function {name}, which this machine's C library does not have")
 
 
 class Library:
@@ -49,8 +59,9 @@ class Library:
         key = cache.key_of(source, host(), llvmlite.__version__, Path(__file__).read_bytes())
         self._prefix = f"graphc_{key}_"
         name = f"shared-{key}" if shared else key
-        code = cache.cached(name, lambda: _object_code(write().replace("@$.", f"@{self._prefix}")))
+        # The engine comes first, since making one is what shows the process's symbols to LLVM.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+        code = cache.cached(name, lambda: _object_code(write().replace("@$.", f"@{self._prefix}")))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address = functools.cache(functools.partial(_address, self._engine, self._prefix))

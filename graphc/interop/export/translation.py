@@ -9,33 +9,16 @@ from graphc.compiler.schedule import Region, Schedule
 from graphc.errors import GraphcError
 from graphc.graph import sizes
 from graphc.graph.dtypes import BOOL, FLOAT64, INT64, DType
-from graphc.graph.primitive import Primitive
+from graphc.graph.primitive import NoExport, Primitive
 from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
 from graphc.interop.export.builder import Builder, value_info
-from graphc.interop.export.decompositions import NATIVE
 from graphc.primitives import elementwise as ew
 from graphc.primitives import leaves, reductions, views
-from graphc.primitives.host import HOST_CALL
-from graphc.primitives.lookups import SCATTER, TAKE
-from graphc.primitives.loops import AT, FINAL, STACK, TOTAL
-from graphc.primitives.matmul import MATMUL
+from graphc.primitives.lookups import SCATTER
+from graphc.primitives.loops import FINAL, STACK, TOTAL
+from graphc.primitives.onnx_forms import ONNX_OP
 
-_FLOAT32_ONLY = {ew.ERF, ew.TAN, ew.ASIN, ew.ACOS, ew.ATAN, ew.SINH, ew.COSH, ew.ASINH, ew.ACOSH, ew.ATANH}
-_SAME_NAME = {ew.ADD, ew.POW, ew.ABS, ew.RELU, ew.SQRT, ew.EXP, ew.LOG, ew.TANH, ew.SIGMOID, ew.SIN, ew.COS}
-_SAME_NAME |= {ew.FLOOR, ew.CEIL, ew.ROUND, ew.LESS, ew.EQUAL, ew.AND, ew.OR, ew.XOR, ew.WHERE, *_FLOAT32_ONLY}
-_DIRECT: dict[Primitive, str] = {op: op.name.title() for op in _SAME_NAME} | {
-    ew.SUBTRACT: "Sub",
-    ew.MULTIPLY: "Mul",
-    ew.DIVIDE: "Div",
-    ew.MAXIMUM: "Max",
-    ew.MINIMUM: "Min",
-    ew.NEGATIVE: "Neg",
-    ew.LESS_EQUAL: "LessOrEqual",
-    MATMUL: "MatMul",
-    TAKE: "Gather",
-    AT: "Gather",
-}
 _LOWEST = int(np.iinfo(INT64).min)
 
 
@@ -47,16 +30,8 @@ def translate(b: Builder, schedule: Schedule) -> None:
             b.values[item] = _SPECIAL.get(item.op, _direct)(b, item)
 
 
-def _refusal(node: Tensor) -> GraphcError:
-    if node.op is leaves.CALL_COUNT:
-        what, advice = "a random draw", "build the model with training=False, or feed the draw as an input"
-    elif node.op is HOST_CALL:
-        what, advice = str(node.attrs["function"]), "a model cannot call Python"
-    elif node.op in _FLOAT32_ONLY:
-        what, advice = f"{node.op} in float64", "ONNX Runtime has it only in float32"
-    else:
-        what, advice = node.op.name, "ONNX has no such op"
-    return GraphcError(f"cannot export {what} (at {node.source}): {advice}")
+def _refusal(node: Tensor, what: object, reason: str) -> GraphcError:
+    return GraphcError(f"cannot export {what} (at {node.source}): {reason}")
 
 
 def _operands(b: Builder, node: Tensor) -> list[str]:
@@ -69,10 +44,15 @@ def _operands(b: Builder, node: Tensor) -> list[str]:
 
 
 def _direct(b: Builder, node: Tensor) -> str:
-    if node.op not in _DIRECT or (node.op in _FLOAT32_ONLY and node.dtype == FLOAT64):
-        raise _refusal(node)
+    export = node.op.export
+    if isinstance(export, NoExport):
+        what = "a random draw" if node.op is leaves.CALL_COUNT else node.attrs.get("function", node.op)
+        raise _refusal(node, what, export.reason)
+    if node.dtype == FLOAT64 and not export.float64:
+        raise _refusal(node, f"{node.op} in float64", "ONNX Runtime has it only in float32")
+    assert export.op is not None, f"{node.op} has no translation"
     bitwise = node.op in (ew.AND, ew.OR, ew.XOR) and node.dtype != BOOL
-    return b.emit("Bitwise" * bitwise + _DIRECT[node.op], *_operands(b, node))
+    return b.emit("Bitwise" * bitwise + export.op, *_operands(b, node))
 
 
 def _check(b: Builder, node: Tensor) -> str:
@@ -123,7 +103,7 @@ _SPECIAL: dict[Primitive, Callable[[Builder, Tensor], str]] = {
     leaves.CONSTANT: lambda b, node: b.initializer(node.attrs["data"].array, "constant"),
     leaves.SIZE: lambda b, node: b.scalar(node.attrs["size"]),
     leaves.IOTA: lambda b, node: b.emit("Range", b.constant(0), b.scalar(node.shape[0]), b.constant(1)),
-    NATIVE: lambda b, node: b.emit(node.attrs["op"], *_operands(b, node), **dict(node.attrs["attributes"])),
+    ONNX_OP: lambda b, node: b.emit(node.attrs["op"], *_operands(b, node), **dict(node.attrs["attributes"])),
     ew.CAST: lambda b, node: b.cast(b.value(node.inputs[0]), node.dtype),
     ew.CHECK: _check,
     views.RESIZE: lambda b, node: b.value(node.inputs[0]),

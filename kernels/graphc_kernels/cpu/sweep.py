@@ -11,7 +11,7 @@ from graphc_kernels.cpu.instructions import cast, combine, combine_lanes, comput
 from graphc_kernels.cpu.ir import I64, VOID, Cell, Type, Value
 from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.target import Target
-from graphc_kernels.math import LIBRARY, in_basic_ops
+from graphc_kernels.math import BASIC_OPS, in_basic_ops
 
 _LONGEST_NARROW_SUM = 2048  # up to here, the lanes alone block a float32 sum well enough
 
@@ -112,7 +112,7 @@ class SweepWriter:
         arguments = [self.f.spread(argument, lanes) for argument in arguments]
         if isinstance(op, Check):
             return self._check(self.words.read(op.failure), *arguments)
-        if op.name in LIBRARY:
+        if op.name not in BASIC_OPS:
             return libm.call(self.target, op.name, arguments)
         return compute(op.name, Type.of(op.dtype).element, arguments)
 

@@ -7,9 +7,9 @@ import pytest
 from gpu_models import attending, stock, two_products
 
 import graphc as gx
+from graphc.graph.primitive import PRIMITIVES
 from graphc_backends.cupy.code import Code
 from graphc_kernels.cuda.target import Target
-from graphc_kernels.math import LIBRARY
 
 pytest.importorskip("cuda.bindings")
 from graphc_backends.cupy import nvrtc
@@ -24,7 +24,11 @@ def every_op():
         outputs += [x // y, x % y, abs(-x), gx.maximum(x, y), (x < y) ^ (x == y), x.sum(0), x.max(1), x.sum(1)]
         outputs += [x.astype(other.dtype) for other in inputs] + [x.at[inputs[2][:, 0]].add(y)]
         if x.dtype.kind == "f":
-            names = [*LIBRARY - {"atan2", "pow", "fmod"}, "exp", "expm1", "log1p", "tanh", "sqrt", "floor", "round"]
+            names = [
+                "floor",
+                "round",
+                *(name for name, op in PRIMITIVES.items() if op.public and op.public.operands == 1),
+            ]
             outputs += [getattr(gx, name)(x) for name in sorted(names)] + [gx.atan2(x, y), x**y, gx.ceil(x)]
             outputs += [gx.where(x > 0, gx.trunc(x), -np.inf), gx.softmax(x + gx.random.normal(x.shape), axis=-1)]
         else:
