@@ -1,5 +1,6 @@
 """Each rewrite rule seen to fire without changing the result, and what the rules achieve together."""
 
+import inspect
 import types
 
 import numpy as np
@@ -7,11 +8,21 @@ import pytest
 from numpy.testing import assert_allclose
 
 import graphc as gx
-from graphc.compiler import differentiate, layout_rules, loop_rules, product_rules, simplify, sinking, stabilise
+from graphc.compiler import (
+    differentiate,
+    layout_rules,
+    loop_rules,
+    product_rules,
+    rewrite,
+    simplify,
+    sinking,
+    stabilise,
+)
 from graphc.compiler.precision import in_float64
 from graphc.compiler.rewrite import Rule
 from graphc.compiler.schedule import Region, schedule
-from graphc.graph import sizes, walk
+from graphc.graph import sizes, tree, walk
+from graphc.graph.context import deriving
 from graphc.primitives.lookups import SCATTER
 from graphc.primitives.matmul import MATMUL
 
@@ -90,18 +101,95 @@ def _arguments():
     return [rng.integers(0, 4, s) if each is tokens else rng.normal(size=s) for each, s in zip(INPUTS, shapes)]
 
 
+def softmax(a, axis):
+    return np.exp(a) / np.exp(a).sum(axis, keepdims=True)
+
+
+# An example is compared with its unoptimised graph. A rule that fires there too needs a NumPy formula instead, whose
+# parameters are named after INPUTS.
+FORMULAS = {
+    "drop_empty": lambda x: x[:0],
+    "skip_empty_loop": lambda x: x,
+    "skip_empty_table": lambda x: x,
+    "skip_empty_operand": lambda: np.zeros((3, 4)),
+    "drop_idle_view": lambda x, sized: x * sized,
+    "fold_size": lambda x, sized: x * sized / 4,
+    "drop_marker": lambda x: x,
+    "expand_composite": lambda x: softmax(x, -1),
+    "differentiate": lambda x: np.cos(x),
+    "log_of_sigmoid": lambda x: np.log(1 / (1 + np.exp(-x))),
+    "log_of_softmax": lambda x: np.log(softmax(x, 0)),
+    "log_of_one_plus": lambda x: np.log(x * x + 1),
+    "log1p_of_exp": lambda x: np.log(1 + np.exp(x)),
+    "log_of_sum_of_exp": lambda x: np.log(np.exp(x).sum(0)),
+    "exp_minus_one": lambda x: np.exp(x) - 1,
+    "spelled_out_sigmoid": lambda x: 1 / (1 + np.exp(x)),
+    "spelled_out_softmax": lambda x: softmax(x, 0),
+}
+
+
+def _expected(name, outputs):
+    """Values in which the rule has had no part."""
+    if name in FORMULAS:
+        given = {each.name: value for each, value in zip(INPUTS, _arguments())}
+        return FORMULAS[name](*(given[key] for key in inspect.signature(FORMULAS[name]).parameters))
+    plain = gx.compile(INPUTS, outputs, backend="numpy", optimize=False)
+    assert name not in plain.step.rewrites, f"{name} would be compared with itself: add it to FORMULAS"
+    return plain(*_arguments())
+
+
+def _agree(found, expected):
+    pairs = zip(tree.leaves(found), tree.leaves(expected), strict=True)
+    return all(a.shape == b.shape and np.allclose(a, b, rtol=1e-4, atol=1e-5) for a, b in pairs)
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_rule_fires_and_keeps_the_result(name):
     function = gx.compile(INPUTS, outputs := EXAMPLES[name](), backend="numpy")
     assert function.step.rewrites[name]
     assert {source.file for source in function.step.rewrites.lines[name]} == {__file__}
-    plain = gx.compile(INPUTS, outputs, backend="numpy", optimize=False)
-    assert_allclose(function(*_arguments()), plain(*_arguments()), rtol=1e-4, atol=1e-5)
+    assert _agree(function(*_arguments()), _expected(name, outputs))
+
+
+NEVER_READ = {"drop_empty", "skip_empty_table"}  # one gives no elements, and with the other a call that reads it fails
+
+
+def _break_rule(name, monkeypatch):
+    """From now on, the rule's first few results are wrong. Not all, since it may fire on the error too."""
+    replaced, note, start, improve = set(), rewrite._note, rewrite._Driver.__init__, rewrite._Driver._improve
+
+    def wrong(node, better):
+        if node not in replaced or better.dtype.kind == "b":
+            return better
+        replaced.remove(node)
+        with deriving(node.source):
+            return better * 1.5 + 0.1 if better.dtype.kind == "f" else better + 1
+
+    def noting(fired, rule, node):
+        note(fired, rule, node)
+        if rule == name and fired[rule] <= 4:
+            replaced.add(node)
+
+    def starting(driver, rules, fired, chosen):
+        start(driver, rules, fired, {node: wrong(node, better) for node, better in chosen.items()})
+
+    monkeypatch.setattr(rewrite, "_note", noting)
+    monkeypatch.setattr(rewrite._Driver, "__init__", starting)
+    monkeypatch.setattr(rewrite._Driver, "_improve", lambda driver, node: wrong(node, improve(driver, node)))
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in NEVER_READ])
+def test_the_example_notices_a_wrong_rule(name, monkeypatch):
+    outputs = EXAMPLES[name]()
+    _break_rule(name, monkeypatch)
+    assert not _agree(gx.compile(INPUTS, outputs, backend="numpy")(*_arguments()), _expected(name, outputs))
 
 
 def test_a_cast_made_idle_is_dropped():
     wide, result = in_float64([x, x.astype("float64")])
-    assert gx.compile([wide], result, backend="numpy").step.rewrites["drop_idle_cast"]
+    function, values = gx.compile([wide], result, backend="numpy"), _arguments()[0]
+    assert function.step.rewrites["drop_idle_cast"]
+    assert np.array_equal(function(values), values)
 
 
 def test_every_rule_has_an_example():

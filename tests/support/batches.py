@@ -33,10 +33,11 @@ class Batch:
 
     def expect(self, tensors, expected, label="", **tolerances):
         """`expected` holds values or tensors, in the structure of `tensors`."""
-        for tensor, value in zip(tree.leaves(tensors), tree.leaves_like(tensors, expected)):
+        for tensor, value in zip(tree.leaves(tensors), tree.leaves_like(tensors, expected), strict=True):
             self.cases.append((tensor, value, f"{label} {tensor!r}", tolerances))
 
     def run(self):
+        assert self.cases, "nothing is expected"
         outputs = [(tensor, value if isinstance(value, gx.Tensor) else None) for tensor, value, *_ in self.cases]
         function = gx.compile(list(self.feed), outputs, **self.options)
         for (found, computed), (tensor, value, label, tolerances) in zip(function(*self.feed.values()), self.cases):
