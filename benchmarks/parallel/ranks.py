@@ -32,11 +32,11 @@ def _compiled(model: CharLM, compile: Callable[..., Any], **options: Any) -> tup
 
 def _burst(train: Train | None, steps: int) -> float:
     """Seconds a step, for the slowest rank. A rank with nothing to do sleeps."""
-    world().meet("the start of a burst")
+    world().barrier("the start of a burst")
     began = time.perf_counter()
     for index in range(steps if train else 0):
         train(index)  # type: ignore[misc]
-    return float(world().meet("the end of a burst", time.perf_counter() - began).max()) / steps
+    return float(world().barrier("the end of a burst", time.perf_counter() - began).max()) / steps
 
 
 def _require_agreement(trainers: dict[str, Train]) -> None:

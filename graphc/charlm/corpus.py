@@ -49,4 +49,4 @@ class Corpus:
 
 
 def _training_size(total: int, val_fraction: float) -> int:
-    return total - (max(2, round(total * val_fraction)) if val_fraction else 0)  # one prediction takes two
+    return total - (max(2, round(total * val_fraction)) if val_fraction else 0)  # a prediction needs 2 tokens

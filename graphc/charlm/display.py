@@ -28,7 +28,7 @@ class _Output:
             self.failure = error
 
     def flush(self) -> None:
-        """`write` has done so."""
+        """Nothing to do, since `write` flushes."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -65,7 +65,7 @@ class Display:
 
     @contextmanager
     def progress(self, done: int, total: int, steps_per_epoch: int) -> Iterator[None]:
-        """Inside, `add` shows each step's progress."""
+        """A context in which `add` shows each step's progress."""
         self._total, self._steps_per_epoch = total, steps_per_epoch
         self._task = self._bar.add_task("", total=total, completed=done)
         self._drawn, self._said = time.monotonic(), -math.inf

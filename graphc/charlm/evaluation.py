@@ -16,7 +16,7 @@ from graphc.graph.dtypes import Array
 
 _SHORTEST_STREAM = 1000  # each stream starts without context, which must not weigh on the mean
 _MOST_STREAMS = 64
-_WINDOW = 2048  # characters a call
+_WINDOW = 2048  # characters scored in each call
 
 
 class Scorer:

@@ -57,7 +57,7 @@ class Model(gx.nn.Layer):
         return lasts, self.output(x)
 
     def step(self, carries: list[Any], token: gx.Tensor) -> tuple[list[Any], gx.Tensor]:
-        """As a call, for one character of each sequence."""
+        """The next carries and the logits, for one character of each sequence."""
         x, nexts = self.embedding(token), []
         for cell, carry in zip(self.cells, carries):
             carry, x = cell(carry, x)

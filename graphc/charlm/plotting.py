@@ -56,7 +56,7 @@ def figure(steps: Array, train_loss: Array, val_loss: Array, grad_norm: Array) -
 
 
 def _curve(axes: Any, steps: Array, values: Array, label: str) -> None:
-    """Every step faintly, under the means of short stretches."""
+    """Draw each step's value faintly, under the means of short runs of steps."""
     parts = min(len(steps), _SMOOTHED_POINTS)
     means = [[part.mean() for part in np.array_split(series, parts)] for series in (steps, values)]
     axes.plot(steps, values, color="C0", alpha=0.25, linewidth=0.6)

@@ -45,7 +45,7 @@ class RankStep(TrainingStep):
         return tuple(slice(None) if a == b else self._rows for a, b in zip(carry.shape, self._whole[carry].shape))
 
     def begin(self, done: int) -> int:
-        self._world.meet("the start of training")
+        self._world.barrier("the start of training")
         done, values = self._world.comm.bcast((done, [whole.value for whole in self._whole.values()]))
         for carry, value in zip(self._whole, values):
             carry.value = value[self._part(carry)]
@@ -56,7 +56,9 @@ class RankStep(TrainingStep):
 
     def should_stop(self, number: int, signalled: bool) -> bool:
         if self._exchange.mode == "sync":
-            return number % self._exchange.every == 0 and bool(self._world.meet("the end of a step", signalled).any())
+            return number % self._exchange.every == 0 and bool(
+                self._world.barrier("the end of a step", signalled).any()
+            )
         if signalled:
             self._signalled = min(self._signalled, time.monotonic())
         # A launcher signals all ranks. Then the server saves and dismisses the workers, which need only wait.
@@ -67,7 +69,7 @@ class RankStep(TrainingStep):
         if self._exchange.mode == "async":  # workers are each at another step, so their carries are not kept
             return {"bytes_sent": function.bytes_sent + function.bytes_received}
         function.synchronize()
-        self._world.meet("a checkpoint")
+        self._world.barrier("a checkpoint")
         parts = self._world.comm.gather([(self._part(carry), carry.value) for carry in self._whole])
         for whole, pieces in zip(self._whole.values(), zip(*parts or ())):
             value = whole.value.copy()

@@ -40,7 +40,7 @@ def _decoded(path: Path, encoding: str) -> Iterator[str]:
                 mark = ""
         except UnicodeDecodeError as error:
             place = f"the byte {error.object[error.start]:#04x}"
-            if file.seekable():  # a pipe cannot say where it is
+            if file.seekable():  # a pipe has no position to report
                 offset = file.buffer.tell() - len(error.object) + error.start
                 place += f" on line {len(path.read_bytes()[: offset + 1].splitlines())} (offset {offset})"
             raise GraphcError(f"{path} cannot be read as {encoding}, because of {place}: {_ADVICE}") from None
@@ -53,9 +53,9 @@ def _composed(pieces: Iterator[str]) -> Iterator[str]:
     held = ""
     for piece in pieces:
         text = unicodedata.normalize("NFC", held + piece)
-        cut = next((i for i in reversed(range(len(text))) if not unicodedata.combining(text[i])), 0)
-        yield text[:cut]
-        held = text[cut:]
+        split = next((i for i in reversed(range(len(text))) if not unicodedata.combining(text[i])), 0)
+        yield text[:split]
+        held = text[split:]
     yield held
 
 

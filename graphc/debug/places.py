@@ -25,7 +25,7 @@ def _place(node: Tensor, backward: bool) -> Place:
 
 
 def expand_with_places(graph: Sequence[Tensor]) -> list[Tensor]:
-    """As the passes leave a prepared graph with optimize=False."""
+    """The graph as `optimize=False` would compile it, with a Place as each node's source."""
     fired = Counter[str]()
     graph = rewrite(graph, (*simplify.REQUIRED, *stabilise.RULES), fired)
     graph = rewrite(walk.transform(graph, _placed), (*simplify.REQUIRED, _marking(differentiate.expansion())), fired)

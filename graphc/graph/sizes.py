@@ -40,20 +40,20 @@ def _scalar_method(op: str, swap: bool = False) -> Callable[[Size, Any], Tensor]
 
 
 def _power(base: Any, exponent: Any) -> Tensor:
-    """As in Python, an integer to a negative power is a float."""
+    """`base ** exponent` as a tensor. As in Python, an integer to a negative power is a float."""
     inverse = is_dim(base) and is_dim(exponent) and exponent != 0 and is_nonnegative(-_python_int(exponent))
     result: Tensor = _as_number("pow", base * 1.0 if inverse else base, exponent)
     return result
 
 
 def _shift_left(a: Any, b: Any) -> Tensor:
-    """Between ints and sizes it is a product, which never drops bits."""
+    """`a << b` as a tensor. Between ints and sizes it is a product, which never drops bits."""
     result: Tensor = a * _as_number("pow", 2, b) if is_dim(a) and is_dim(b) else _as_number("bitwise_left_shift", a, b)
     return result
 
 
 def _python_int(dim: Dim) -> Dim:
-    """NumPy's integers would wrap."""
+    """`dim` with a NumPy integer made a Python int, whose arithmetic cannot overflow."""
     return dim if isinstance(dim, Size) else int(dim)
 
 

@@ -17,7 +17,7 @@ from graphc.primitives import leaves
 
 
 class _Stream:
-    """All that `seed` resets."""
+    """The random state that `seed` resets: NumPy's generator, the node count and the functions' call counters."""
 
     def __init__(self, seed: int) -> None:
         self.counters: WeakValueDictionary[tuple[int, int], Variable] = WeakValueDictionary()  # by (seed, serial)
@@ -27,7 +27,7 @@ class _Stream:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise GraphcError(f"a seed must be an integer that is not negative, but got {seed!r}")
         self.seed = operator.index(seed)
-        self.place = 0  # of the next random node
+        self.place = 0  # how many random nodes have been declared, which keys the next one
         self.host = np.random.default_rng(self.seed)
         with lock:
             for (declared, _), counter in self.counters.items():

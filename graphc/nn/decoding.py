@@ -52,7 +52,7 @@ def beam_search(
     carry, tokens = tree.map_leaves(lambda x: ops.repeat(x, width, axis=0), (carry, first))
     scores = ops.broadcast_to(
         ops.where(ops.arange(width) == 0, 0, -math.inf), shape
-    ).flatten()  # one beam to begin with
+    ).flatten()  # one live beam, or all would be equal
     start = (carry, tokens, scores, ops.zeros_like(tokens, "bool"), ops.zeros_like(scores))
     (_, _, scores, _, counts), history = ops.scan(extend, start, length=length)
     winners = first_rows[:, 0] + ops.argmax((scores / ops.maximum(counts, 1) ** length_penalty).reshape(shape), -1)

@@ -32,22 +32,22 @@ def _fans(shape: Shape) -> tuple[int, int]:
 
 
 def xavier_uniform(shape: Shape, gain: float = 1.0) -> Array:
-    """Glorot's: keeps the variance of both signals and gradients, for tanh and sigmoid."""
+    """Glorot's initialiser, uniform: it keeps the variance of both signals and gradients, for tanh and sigmoid."""
     return uniform(shape, gain * math.sqrt(6 / sum(_fans(shape))))
 
 
 def xavier_normal(shape: Shape, gain: float = 1.0) -> Array:
-    """Glorot's, normal: the standard deviation is gain·sqrt(2 / (fan in + fan out))."""
+    """Glorot's initialiser, normal: the standard deviation is gain·sqrt(2 / (fan in + fan out))."""
     return normal(shape, gain * math.sqrt(2 / sum(_fans(shape))))
 
 
 def kaiming_uniform(shape: Shape, gain: float = math.sqrt(2)) -> Array:
-    """He's: keeps the variance of signals through relu."""
+    """He's initialiser, uniform: it keeps the variance of signals through relu."""
     return uniform(shape, gain * math.sqrt(3 / _fans(shape)[0]))
 
 
 def kaiming_normal(shape: Shape, gain: float = math.sqrt(2)) -> Array:
-    """He's, normal: the standard deviation is gain / sqrt(fan in)."""
+    """He's initialiser, normal: the standard deviation is gain / sqrt(fan in)."""
     return normal(shape, gain / math.sqrt(_fans(shape)[0]))
 
 

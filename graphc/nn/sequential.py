@@ -35,7 +35,7 @@ class Sequential(Layer):
         return self.layers
 
     def _takes_option(self, name: str) -> bool:
-        """What `takes` asks, since the signature lets any option in."""
+        """Whether a layer inside takes the option. `takes` asks this, since our own signature accepts any."""
         return any(takes(layer, name) for layer in self._parts())
 
     def _require_taken(self, options: dict[str, Any]) -> None:

@@ -127,7 +127,7 @@ def _arranged(term: Labelled, order: list[str]) -> Tensor:
 
 
 def _pair(first: Labelled, second: Labelled, needed: set[str], problem: str) -> Labelled:
-    """Two terms as one batched product."""
+    """Contract two of einsum's terms, as one batched product."""
     batch = [label for label in first[1] if label in second[1] and label in needed]
     inner = [label for label in first[1] if label in second[1] and label not in needed]
     rows = [label for label in first[1] if label not in second[1]]

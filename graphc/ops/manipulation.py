@@ -128,8 +128,8 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     x = as_tensor(x)
     axis = as_axis(axis, x.ndim)
     if hasattr(indices_or_sections, "__iter__"):
-        cuts = itertools.pairwise([None, *indices_or_sections, None])
-        return [indexing.sliced(x, axis, slice(start, stop)) for start, stop in cuts]
+        bounds = itertools.pairwise([None, *indices_or_sections, None])
+        return [indexing.sliced(x, axis, slice(start, stop)) for start, stop in bounds]
     count = int(as_dim(indices_or_sections))
     problem = f"cannot split axis {axis} of the shape {x.shape} into {count} equal parts"
     if count < 1:
@@ -158,8 +158,8 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
         raise ShapeError(f"roll needs one shift, or one for each of the axes {axes}, but got {shift}")
     for each, amount in zip(axes, shifts):
         size = result.shape[each]
-        cut = -as_dim(amount) % (sizes.clamp(size - 1) + 1)  # never modulo 0
-        parts = [views.narrow(result, each, cut, size - cut), views.narrow(result, each, 0, cut)]
+        pivot = -as_dim(amount) % (sizes.clamp(size - 1) + 1)  # never modulo 0
+        parts = [views.narrow(result, each, pivot, size - pivot), views.narrow(result, each, 0, pivot)]
         result = views.concat(parts, each)
     return result
 
@@ -172,9 +172,9 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
         x = require(x, x.shape[axis], len(repeats), f"{len(repeats)} counts do not fit the shape {x.shape}")
         rows = creation.asarray([i for i, count in enumerate(as_shape(repeats)) for _ in range(count)], "int64")
         return views.move_axis(TAKE(views.move_axis(x, axis, 0), rows), 0, axis)
-    (count,), spread = as_shape(repeats), expand_dims(x, axis + 1)
-    spread = views.broadcast(spread, with_size(spread.shape, axis + 1, count))
-    return views.reshape(spread, with_size(x.shape, axis, x.shape[axis] * count))
+    (count,), stretched = as_shape(repeats), expand_dims(x, axis + 1)
+    stretched = views.broadcast(stretched, with_size(stretched.shape, axis + 1, count))
+    return views.reshape(stretched, with_size(x.shape, axis, x.shape[axis] * count))
 
 
 def tile(x: Any, repetitions: Any) -> Tensor:
@@ -182,9 +182,9 @@ def tile(x: Any, repetitions: Any) -> Tensor:
     x, counts = as_tensor(x), as_shape(repetitions)
     ndim = max(x.ndim, len(counts))
     pairs = list(zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape))
-    spread = views.reshape(x, tuple(dim for _, size in pairs for dim in (1, size)))
-    spread = views.broadcast(spread, tuple(dim for pair in pairs for dim in pair))
-    return views.reshape(spread, tuple(count * size for count, size in pairs))
+    stretched = views.reshape(x, tuple(dim for _, size in pairs for dim in (1, size)))
+    stretched = views.broadcast(stretched, tuple(dim for pair in pairs for dim in pair))
+    return views.reshape(stretched, tuple(count * size for count, size in pairs))
 
 
 def pad(x: Any, pad_width: Any, constant_values: Any = 0) -> Tensor:

@@ -109,7 +109,7 @@ def as_axis(axis: Any, ndim: int) -> int:
 
 
 def as_axes(axes: Any, ndim: int) -> tuple[int, ...]:
-    """None means every axis."""
+    """`axis` as a tuple of non-negative axes. None means every axis."""
     if axes is None:
         return tuple(range(ndim))
     found = tuple(as_axis(axis, ndim) for axis in (axes if isinstance(axes, tuple | list | range) else [axes]))

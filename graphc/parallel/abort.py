@@ -1,4 +1,4 @@
-"""Ending the whole job when one rank fails. Left alone, the others would wait for it for ever."""
+"""Aborting the whole job when one rank fails. Left alone, the others would wait for it for ever."""
 
 import os
 import signal

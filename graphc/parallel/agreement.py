@@ -28,7 +28,7 @@ def describe(step: DeclaredStep, own: Collection[Variable], shared_updates: Iter
 def require(lines: list[str]) -> None:
     """All ranks raise if one's description is not rank 0's."""
     ranks = world()
-    ranks.meet("the comparison of the models")
+    ranks.barrier("the comparison of the models")
     differences = (
         f"rank {ranks.rank} has {own} where rank 0 has {first}"
         for own, first in zip_longest(lines, ranks.comm.bcast(lines), fillvalue="nothing more")

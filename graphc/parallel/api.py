@@ -48,7 +48,7 @@ def share(count: int, mode: str = "sync") -> slice:
 
 def threads() -> int:
     """This rank's share of its machine's cores, for `gx.compile`. All ranks must make the first call together."""
-    return machine.seat().threads
+    return machine.placement().threads
 
 
 def compile(
@@ -86,13 +86,13 @@ def compile(
     cuda_aware: keep the gradients on the GPU, for an MPI that can read them there.
     threads: by default this rank's share of its machine's cores.
     """
-    ranks, seat = world(), machine.seat()
+    ranks, placement = world(), machine.placement()
     with ranks.together("the reading of a graph"):
         exchange = Exchange(mode, compress, density, every, staleness, cuda_aware)
         if cuda_aware and backend != "cupy":
             raise GraphcError(f"`cuda_aware` needs the backend 'cupy', but got {backend!r}")
         place = exchange.place(ranks.rank, ranks.size)
-        threads = seat.threads if threads is None else threads
+        threads = placement.threads if threads is None else threads
         _check(inputs, updates, threads, split, per_shard)
         structure = tree.map_leaves(as_tensor, outputs)
         step = DeclaredStep(tree.leaves(structure), updates or {})
@@ -104,12 +104,12 @@ def compile(
             make, lines = _exact(step, rows, split)
         else:
             counted = averaging.default_weight(step, rows) if weight is None else weight
-            cut = Split(step, counted, averaging.accumulated_counts(step))
+            halves = Split(step, counted, averaging.accumulated_counts(step))
             if plain:
-                averaging.require_harmless(cut, rows, weight)
-            make, lines = _averaged(cut, splitter, exchange)
+                averaging.require_harmless(halves, rows, weight)
+            make, lines = _averaged(halves, splitter, exchange)
     agreement.require([repr(exchange), f"split={split}", f"per_shard={per_shard}", f"the backend {backend}", *lines])
-    fewest = int(ranks.meet("the choice of threads", threads).min())  # other counts round the update differently
+    fewest = int(ranks.barrier("the choice of threads", threads).min())  # other counts round the update differently
     with ranks.together("the compiling of a function"):
         machine.claim(backend, threads)
         compiler = functools.partial(compile_alone, backend=backend, precision=precision, optimize=optimize)
@@ -142,20 +142,20 @@ def _checked_weight(batch: Batch, split: bool, weight: Any) -> Tensor | None:
 def _exact(step: DeclaredStep, batch: Batch, split: bool) -> Plan:
     rounds = Rounds()
     shard = Shard(batch, split, rank(), size(), rounds.all_reduce)
-    cut = ExactSplit(step, batch, shard)
-    lines = agreement.describe(step, (), cut.second_half()[2].values())
-    return functools.partial(WholeBatch, cut=cut, rounds=rounds), lines
+    halves = ExactSplit(step, batch, shard)
+    lines = agreement.describe(step, (), halves.second_half()[2].values())
+    return functools.partial(WholeBatch, split=halves, rounds=rounds), lines
 
 
-def _averaged(cut: Split, splitter: Splitter | None, exchange: Exchange) -> Plan:
-    for x in cut.rows:
+def _averaged(split: Split, splitter: Splitter | None, exchange: Exchange) -> Plan:
+    for x in split.rows:
         if splitter is not None and splitter.axis(x) is None:
             raise GraphcError(
                 f"the ranks' values of the output {x!r} cannot be combined: where shards are averaged, "
                 "an output must be a floating scalar or have the batch's axis"
             )
-    lines = agreement.describe(cut.step, cut.own, cut.second_half(cut.shared)[2].values())
-    return functools.partial(_kind(exchange), cut=cut), lines
+    lines = agreement.describe(split.step, split.own, split.second_half(split.shared)[2].values())
+    return functools.partial(_kind(exchange), split=split), lines
 
 
 def _kind(exchange: Exchange) -> Callable[..., PerShard]:

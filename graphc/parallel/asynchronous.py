@@ -17,7 +17,6 @@ from graphc.parallel.buffers import Flat, Snapshot
 from graphc.parallel.compression import Exact
 from graphc.parallel.function import PerShard, Request, ShardResult
 from graphc.parallel.split import Split
-from graphc.parallel.staleness import Leases
 
 SERVER = 0
 FETCH, ANSWER, PUSH, DATA = range(4)
@@ -26,13 +25,13 @@ STALENESS_A_WORKER = 4
 
 
 class _Peer(PerShard):
-    def __init__(self, request: Request, cut: Split) -> None:
-        super().__init__(request, cut)
-        if cut.rows:
+    def __init__(self, request: Request, split: Split) -> None:
+        super().__init__(request, split)
+        if split.rows:
             raise GraphcError(
-                f"the server sees no data, so the async mode cannot output {cut.rows[0]!r}: only floating scalars"
+                f"the server sees no data, so the async mode cannot output {split.rows[0]!r}: only floating scalars"
             )
-        self._params = Snapshot(cut.fetched())
+        self._params = Snapshot(split.fetched())
         self._channels = [*self._codecs(self._gradients, 1), *map(Exact, self._means.buffers)]
 
     def connect(self) -> None:
@@ -40,9 +39,9 @@ class _Peer(PerShard):
         self._comm = self._world.comm.Dup()
 
     def synchronize(self) -> None:
-        """The server's params are the model."""
+        """Nothing to do: the server's params are the model, and workers fetch them."""
 
-    def _hear(self, rank: int, tag: int) -> float:
+    def _receive_number(self, rank: int, tag: int) -> float:
         value = np.empty(1)
         self._receive([value], rank, tag)
         return float(value[0])
@@ -61,13 +60,13 @@ class _Peer(PerShard):
 class Server(_Peer):
     """A call ignores its arguments. It applies as many gradients as there are workers, whoever sends them."""
 
-    def __init__(self, request: Request, cut: Split) -> None:
-        super().__init__(request, cut)
-        self._second = self._compile_update(self._cut.shared)
+    def __init__(self, request: Request, split: Split) -> None:
+        super().__init__(request, split)
+        self._second = self._compile_update(self._split.shared)
         self._workers = range(1, self._world.size)
         limit = self._exchange.staleness
         self._leases = Leases(STALENESS_A_WORKER * len(self._workers) if limit is None else limit)
-        self._turns = deque(self._workers)  # who has waited longest for params
+        self._turns = deque(self._workers)  # the workers without params, longest waiting first
         self._owed = Counter[int]()  # by rank: how many more pushes the server's calls have stood for than it has made
         self._looping = False
         self.pushes = Counter[int]()  # the gradients that have come from each rank
@@ -88,8 +87,8 @@ class Server(_Peer):
         self._owed[worker] -= 1
         for codec in self._channels:
             codec.decode()
-        if not weight:  # an empty shard teaches nothing
-            return weight, Flat(self._cut.outputs).views
+        if not weight:  # the shard was empty, so there is no gradient to apply
+            return weight, Flat(self._split.outputs).views
         return weight, self._second(*self._gradients.views, *self._means.views)
 
     def _next_to_push(self) -> int | None:
@@ -101,7 +100,7 @@ class Server(_Peer):
         return ready
 
     def _answer(self, worker: int, verdict: float) -> None:
-        self._hear(worker, FETCH)
+        self._receive_number(worker, FETCH)
         self._send([np.array([verdict])], worker, ANSWER)
         if verdict == GO:
             self._params.take()
@@ -110,7 +109,7 @@ class Server(_Peer):
             self._leases.lend(worker)
 
     def _take_push(self, worker: int) -> float:
-        weight = self._hear(worker, PUSH)
+        weight = self._receive_number(worker, PUSH)
         self._receive([codec.message for codec in self._channels], worker)
         self._leases.settle(worker)
         self._turns.append(worker)
@@ -128,10 +127,10 @@ class Server(_Peer):
             yield from range(start, total)
         finally:
             if not self._world.broken:
-                self._dismiss()
+                self._stop_workers()
 
-    def _dismiss(self) -> None:
-        """Gradients that are under way come too late."""
+    def _stop_workers(self) -> None:
+        """Answer each worker's next fetch with STOP. Gradients that are still under way are dropped."""
         working = set(self._workers)
 
         def all_stopped() -> bool:
@@ -159,11 +158,11 @@ def _mean(values: Sequence[Array], weights: Sequence[float]) -> Array:
 class Worker(_Peer):
     """A call fetches the params and pushes a gradient. Its outputs are those of this rank's shard."""
 
-    def __init__(self, request: Request, cut: Split) -> None:
-        super().__init__(request, cut)
-        self._first, self._second = self._compile_shard(), self._compile_update(self._cut.own)
+    def __init__(self, request: Request, split: Split) -> None:
+        super().__init__(request, split)
+        self._first, self._second = self._compile_shard(), self._compile_update(self._split.own)
         self._holding = False  # whether the server is waiting for a push
-        self._weight = 0.0  # since the last push
+        self._weight = 0.0  # the shards' total weight since the last push
 
     def _step(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[Array]:
         due = self._calls % self._exchange.every == 0
@@ -200,7 +199,7 @@ class Worker(_Peer):
         if not self._holding:
             self._send([np.zeros(1)], SERVER, FETCH)
             self._await(lambda: self._comm.Iprobe(SERVER, ANSWER))
-            self._holding = self._hear(SERVER, ANSWER) == GO
+            self._holding = self._receive_number(SERVER, ANSWER) == GO
             if self._holding:
                 self._receive(self._params.buffers, SERVER)
                 self._params.restore()
@@ -228,3 +227,36 @@ class Worker(_Peer):
             self._world.depart()
             raise
         self._calls = 0
+
+
+class Leases:
+    """Bounds staleness: how many updates may come between a worker's fetch and its push.
+
+    The server keeps the bound by waiting, so it drops no gradient. It lends params or applies a gradient only if all
+    the workers that hold params can still be served in time, oldest first.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._version = 0
+        self._held: dict[int, int] = {}  # the version that each worker fetched, oldest first
+
+    def can_lend(self) -> bool:
+        return len(self._held) <= self._limit
+
+    def lend(self, worker: int) -> None:
+        self._held[worker] = self._version
+
+    def due(self) -> list[int]:
+        """The workers whose gradient may be applied next."""
+        for ahead, fetched in enumerate(self._held.values()):
+            if self._version + ahead == fetched + self._limit:  # it would go stale if a later one came first
+                return list(self._held)[: ahead + 1]
+        return list(self._held)
+
+    def age(self, worker: int) -> int:
+        return self._version - self._held[worker]
+
+    def settle(self, worker: int) -> None:
+        del self._held[worker]
+        self._version += 1

@@ -35,14 +35,14 @@ def is_built_in(batch: Batch, split: bool, weight: Tensor | None) -> bool:
     return bool(batch.tie) or not batch.is_fed or is_fed_a_count
 
 
-def require_harmless(cut: Split, batch: Batch, weight: Tensor | None) -> None:
+def require_harmless(split: Split, batch: Batch, weight: Tensor | None) -> None:
     """In such a graph, refuse whatever can be seen to make the average differ from one process's result."""
-    layout = Layout(batch, cut.nodes)
-    reductions = [*filter(layout.reduces_rows, cut.nodes)]
-    fed_back = set(walk.nodes(filter(layout.is_sharded, downstream(cut.nodes, reductions))))
-    for x in [*filter(fed_back.__contains__, reductions), *cut.statistics.values()]:
+    layout = Layout(batch, split.nodes)
+    reductions = [*filter(layout.reduces_rows, split.nodes)]
+    fed_back = set(walk.nodes(filter(layout.is_sharded, downstream(split.nodes, reductions))))
+    for x in [*filter(fed_back.__contains__, reductions), *split.statistics.values()]:
         _refuse(x, "takes a statistic of the batch")
-    terms = _loss_terms(cut.step) if weight is None else []
+    terms = _loss_terms(split.step) if weight is None else []
     for term in terms:
         if term.kind != "mean" or len(terms) > 1:
             _refuse(term.value, "makes a loss that is not a single mean")

@@ -91,7 +91,7 @@ class Backward:
 
     def _over_ranks(self, outputs: list[Tensor], seeds: list[Tensor], wrt: list[Tensor]) -> list[Tensor]:
         plan = self._plan(outputs, seeds, wrt)
-        if not plan.outputs:  # no row has a say, as with a penalty
+        if not plan.outputs:  # no output depends on the rows, as with a weight penalty
             return _pulled(outputs, seeds, wrt)
         gradients = []
         for x, g in zip(wrt, _pulled(plan.outputs, plan.seeds, wrt)):

@@ -17,7 +17,7 @@ def quotient(dim: Dim, divisor: Dim) -> Dim | None:
 class Batch:
     """The size that the ranks divide, however the graph spells it.
 
-    size: its spelling, once names that must be equal have been merged.
+    size: its canonical form, once names that must be equal have been merged.
     tie: its name and value, if the graph ties it to a literal, as a carry that is kept in a state does.
     fixed_by: the line that does so, or None.
     is_fed: whether it is among the sizes of the inputs, whose names are `fed_names`.
@@ -26,13 +26,13 @@ class Batch:
     def __init__(self, name: str, inputs: Sequence[Tensor | Size], nodes: Sequence[Tensor]) -> None:
         signature = Signature(inputs, nodes)
         known = signature.equalities({})
-        spelling = sizes.substitute(sizes.named(name), known)
-        self.tie = {name: spelling} if isinstance(spelling, int) else {}
+        canonical = sizes.substitute(sizes.named(name), known)
+        self.tie = {name: canonical} if isinstance(canonical, int) else {}
         checks = (node for node in signature.checks if name in sizes.names(*node.attrs["check"][:2]))
         self.fixed_by = next(x for x in checks if x.attrs["check"].equal).source if self.tie else None
-        self.name = next((other for other in sizes.names(spelling) if spelling == sizes.named(other)), name)
+        self.name = next((other for other in sizes.names(canonical) if canonical == sizes.named(other)), name)
         self.size = sizes.named(self.name)
-        self._known = known if spelling == self.size else {}
+        self._known = known if canonical == self.size else {}
         fed = [dim for item in inputs for dim in (item.shape if isinstance(item, Tensor) else [item])]
         self.is_fed, self.fed_names = sizes.named(name) in fed, sorted(sizes.names(*fed))
         self._shapes: dict[Shape, Shape] = {}

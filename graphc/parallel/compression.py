@@ -22,10 +22,10 @@ class Exact:
         self.buffer = self.message = buffer
 
     def encode(self) -> None:
-        """From the buffer to the message."""
+        """Pack the buffer into the message."""
 
     def decode(self) -> None:
-        """From the message to the buffer."""
+        """Unpack the message into the buffer."""
 
     def add_up(self, comm: Comm) -> None:
         """Replace the buffer by its sum over the ranks, the same on each."""
@@ -64,27 +64,30 @@ class BFloat16(Exact):
 
 
 class TopK(Exact):
-    """Sends the largest entries. The rest is owed, and added to the next buffer, so nothing is lost for good."""
+    """Sends the largest entries. The rest is added to the next buffer (error feedback), so nothing is lost."""
 
     def __init__(self, buffer: Array, density: float) -> None:
         self.buffer = buffer
         entry = np.dtype([("index", np.min_scalar_type(buffer.size)), ("value", buffer.dtype)])
         self._entries = np.zeros(math.ceil(density * buffer.size), entry)
         self.message = self._entries.view(np.uint8)
-        self._owed, self._owed_before = np.zeros_like(buffer), np.zeros_like(buffer)
+        self._residual, self._residual_before = np.zeros_like(buffer), np.zeros_like(buffer)
 
     def encode(self) -> None:
-        self._owed, self._owed_before = np.add(self.buffer, self._owed, out=self._owed_before), self._owed
+        self._residual, self._residual_before = (
+            np.add(self.buffer, self._residual, out=self._residual_before),
+            self._residual,
+        )
         count = len(self._entries)
-        largest = np.argpartition(np.abs(self._owed), -count)[-count:]  # NaN counts as largest, so it is sent
-        self._entries["index"], self._entries["value"] = largest, self._owed[largest]
-        self._owed[largest] = 0
+        largest = np.argpartition(np.abs(self._residual), -count)[-count:]  # NaN counts as largest, so it is sent
+        self._entries["index"], self._entries["value"] = largest, self._residual[largest]
+        self._residual[largest] = 0
         self._forget_unless_finite(self._entries)
 
     def _forget_unless_finite(self, entries: Array) -> None:
-        """A step that is skipped must leave no debt behind."""
+        """Restore the residual if the step will be skipped, or its NaN would spoil every later one."""
         if not np.isfinite(entries["value"]).all():
-            self._owed[:] = self._owed_before
+            self._residual[:] = self._residual_before
 
     def decode(self) -> None:
         self._scatter(self._entries)

@@ -14,12 +14,12 @@ def _cupy() -> Any:
 
 
 def take(local_rank: int) -> None:
-    """Make this rank's own card the current one. With fewer cards than ranks, they share."""
+    """Make this rank's own CUDA device the current one. With fewer devices than ranks, they share."""
     try:
         cuda = _cupy().cuda
         cuda.Device(local_rank % cuda.runtime.getDeviceCount()).use()
     except (ImportError, RuntimeError) as error:
-        raise GraphcError(f"the cupy backend needs graphc's `gpu` extra and an NVIDIA card: {error}") from None
+        raise GraphcError(f"the cupy backend needs graphc's `gpu` extra and an NVIDIA GPU: {error}") from None
 
 
 def zeros(length: int, dtype: DType) -> Any:

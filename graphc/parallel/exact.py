@@ -23,41 +23,41 @@ from graphc.runtime.signature import Signature, name_of
 class WholeBatch(InStep):
     """Sums that only the outputs and updates read travel with the gradients. Others are exchanged where needed."""
 
-    def __init__(self, request: Request, cut: ExactSplit, rounds: Rounds) -> None:
-        super().__init__(request, cut.step, cut.gradients)
-        self._cut, self._rounds = cut, rounds
+    def __init__(self, request: Request, split: ExactSplit, rounds: Rounds) -> None:
+        super().__init__(request, split.step, split.gradients)
+        self._split, self._rounds = split, rounds
         rounds.place = self._place
         self._channels = self._codecs(self._gradients, self._world.size)
-        self._first = self._compile_first(cut.first_half(), cut.shard.fed)
-        (early, scales), (late, outputs, updates) = cut.scales(), cut.second_half()
+        self._first = self._compile_first(split.first_half(), split.shard.fed)
+        (early, scales), (late, outputs, updates) = split.scales(), split.second_half()
         self._scales, self._second = request.compile_second(early, scales), self._compile_second(late, outputs, updates)
         self._signature = Signature(request.inputs, [])
         self._bind = functools.lru_cache(self._signature.bind)
-        unsharded = [x for x in self._signature.tensors if not cut.batch.axes(x)]
-        self._early, self._late = early[len(cut.parts) :], late[len(cut.parts) + len(cut.gradients) :]
-        self._common = [*dict.fromkeys([*unsharded, *cut.shard.fed[:1], *self._early, *self._late])]
-        self._draws_late = bool(cut.step.draws) and _reads(outputs, updates, cut.step.calls)
-        self._axes = [axis for axis in cut.row_axes if axis is not None]
+        unsharded = [x for x in self._signature.tensors if not split.batch.axes(x)]
+        self._early, self._late = early[len(split.parts) :], late[len(split.parts) + len(split.gradients) :]
+        self._common = [*dict.fromkeys([*unsharded, *split.shard.fed[:1], *self._early, *self._late])]
+        self._draws_late = bool(split.step.draws) and _reads(outputs, updates, split.step.calls)
+        self._axes = [axis for axis in split.row_axes if axis is not None]
 
     def _step(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[Array]:
-        cut, rounds = self._cut, self._rounds
+        split, rounds = self._split, self._rounds
         with rounds.call():
             values, bound = self._own_part(arguments, by_name)
             common = self._common_arguments(values, bound)
-            if idle := not bound[cut.batch.name] and rounds.follow():
-                gradients, parts, rows = self._gradients.views, _zeros(cut.parts, bound), _zeros(cut.rows, bound)
+            if idle := not bound[split.batch.name] and rounds.follow():
+                gradients, parts, rows = self._gradients.views, _zeros(split.parts, bound), _zeros(split.rows, bound)
             else:
                 gradients, parts, rows = self._first(values, {})
-                rounds.meet(LAST)
+                rounds.barrier(LAST)
         with np.errstate(all="ignore"):  # the update reports what is not finite
-            totals = rounds.combine(cut.combines, parts)
+            totals = rounds.combine(split.combines, parts)
             scales = [0 if idle else float(x) for x in self._scales(*totals, *map(common.get, self._early))]
-            self._gradients.fill_each(gradients, (scales[i] for i in cut.scale_of))
+            self._gradients.fill_each(gradients, (scales[i] for i in split.scale_of))
         self._add_up(self._channels)
         self._count(rounds.traffic)
         others = map(cuda_devices.to_host, self._second(*totals, *self._gradients.views, *map(common.get, self._late)))
         merged = map(_merged, self._gathered(rows, [axis + 1 for axis in self._axes]), self._axes)
-        return [next(others if axis is None else merged) for axis in cut.row_axes]
+        return [next(others if axis is None else merged) for axis in split.row_axes]
 
     def _own_part(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> tuple[list[Any], dict[str, int]]:
         """The arguments of the first half, and the sizes that they bind."""
@@ -71,11 +71,11 @@ class WholeBatch(InStep):
 
     def _common_arguments(self, values: list[Any], bound: Mapping[str, int]) -> dict[Tensor | Size, Any]:
         """The inputs and sizes that hold no rows. The next meeting makes sure that the ranks agree on them."""
-        given = dict(zip([*self._request.inputs, *self._cut.shard.fed], values))
+        given = dict(zip([*self._request.inputs, *self._split.shard.fed], values))
         common = {
             x: cuda_devices.to_host(given[x]) if isinstance(x, Tensor) else bound[name_of(x)] for x in self._common
         }
-        compared = [*common.values(), self._cut.step.calls.value] if self._draws_late else common.values()
+        compared = [*common.values(), self._split.step.calls.value] if self._draws_late else common.values()
         self._rounds.checksum = zlib.crc32(b"".join(np.asarray(each).tobytes() for each in compared))
         return common
 

@@ -1,4 +1,4 @@
-"""Cutting a step in two so that the ranks together compute what one process would."""
+"""Splitting a step in two so that the ranks together compute what one process would."""
 
 from collections.abc import Mapping, Sequence
 
@@ -108,7 +108,7 @@ class ExactSplit:
         return [*(node for node in nodes if node.op is INPUT), *map(sizes.named, sorted(names))], graph
 
     def _without_batch_checks(self, node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        """The second half does not know a shard's size."""
+        """Drop the checks on the batch size, since the second half does not know a shard's size."""
         if node.op is REQUIRE and self.batch.is_in(*node.attrs["check"][:2]):
             return inputs[0]
         return walk.with_inputs(node, inputs)

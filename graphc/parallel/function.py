@@ -89,7 +89,7 @@ class ParallelFunction(ABC):
 
     def broadcast(self) -> None:
         """Give every rank the values of rank 0, except for `own`. Compiling and the first call both do this."""
-        self._world.meet(f"a broadcast of {self._name}")
+        self._world.barrier(f"a broadcast of {self._name}")
         snapshot = Snapshot([each for name, each in self.variables.items() if name not in self.own])
         snapshot.take()
         for buffer in snapshot.buffers:
@@ -97,13 +97,13 @@ class ParallelFunction(ABC):
         snapshot.restore()
 
     def explain(self, code: bool = False, *, brief: bool = False) -> str:
-        """As a `gx.Function`'s, for each half."""
+        """Print what `gx.Function.explain` does for each of `halves`, and return the text."""
         from graphc.program.explain import Explanation
 
         return Explanation("\n".join(half.explain(code, brief=brief) for half in self.halves))
 
     def connect(self) -> None:
-        """Called once, when all ranks have compiled."""
+        """Set up communication, and broadcast. `compile` calls it once, when all ranks have compiled."""
         self.broadcast()
 
     def _begin(self) -> None:
@@ -113,16 +113,19 @@ class ParallelFunction(ABC):
 
     def _compile_first(self, results: Any, extra: Sequence[Tensor] = ()) -> FirstHalf:
         """`results` has lists of tensors, the gradients first. The inputs `extra` follow the step's own."""
-        request, on_card = self._request, self._exchange.cuda_aware
-        lure = (
-            {"on the card": cuda_devices.zeros(1, FLOAT32)} if on_card else {}
-        )  # one such input keeps all results there
-        function = request.compile_first([*request.inputs, *extra, *(ops.input(name, (1,)) for name in lure)], results)
+        request, on_device = self._request, self._exchange.cuda_aware
+        # A call returns device arrays if any of its inputs is one, so an unused input keeps the results there.
+        device_input = {"on the device": cuda_devices.zeros(1, FLOAT32)} if on_device else {}
+        function = request.compile_first(
+            [*request.inputs, *extra, *(ops.input(name, (1,)) for name in device_input)], results
+        )
         self.halves.append(function)
 
         def run(arguments: Sequence[Any], by_name: Mapping[str, Any]) -> list[list[Array]]:
-            found = function(*arguments, **by_name, **lure)
-            return [part if on_card and i == 0 else [*map(cuda_devices.to_host, part)] for i, part in enumerate(found)]
+            found = function(*arguments, **by_name, **device_input)
+            return [
+                part if on_device and i == 0 else [*map(cuda_devices.to_host, part)] for i, part in enumerate(found)
+            ]
 
         return run
 
@@ -138,13 +141,13 @@ class ParallelFunction(ABC):
 class PerShard(ParallelFunction):
     """Each rank computes the step on its shard as if that were the whole batch, and the results are averaged."""
 
-    def __init__(self, request: Request, cut: Split) -> None:
-        super().__init__(request, cut.step, cut.gradients)
-        self._cut, self._means = cut, Flat(cut.means, FLOAT64)
-        self.own = {name: each for name, each in self.variables.items() if each in cut.own}
+    def __init__(self, request: Request, split: Split) -> None:
+        super().__init__(request, split.step, split.gradients)
+        self._split, self._means = split, Flat(split.means, FLOAT64)
+        self.own = {name: each for name, each in self.variables.items() if each in split.own}
 
     def _compile_shard(self) -> Callable[[Sequence[Any], Mapping[str, Any]], ShardResult]:
-        first, splitter = self._compile_first(self._cut.first_half(self._world.rank)), self._request.splitter
+        first, splitter = self._compile_first(self._split.first_half(self._world.rank)), self._request.splitter
 
         def run(arguments: Sequence[Any], by_name: Mapping[str, Any]) -> ShardResult:
             if splitter is not None:
@@ -156,4 +159,4 @@ class PerShard(ParallelFunction):
         return run
 
     def _compile_update(self, targets: Iterable[Variable]) -> Function:
-        return self._compile_second(*self._cut.second_half(targets))
+        return self._compile_second(*self._split.second_half(targets))

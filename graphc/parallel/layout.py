@@ -149,7 +149,7 @@ class Layout:
             refuse(node, "picks rows by index")
 
     def _check_slice(self, node: Tensor) -> None:
-        """A slice may take whole copies of the batch, as in cutting apart what `concat` has joined."""
+        """A slice may take whole copies of the batch, as in splitting what `concat` has joined."""
         start = self.batch.canonical(node.attrs["start"])
         if node.attrs["step"] != 1 or quotient(start, self.batch.size * self._inner[node]) is None:
             refuse(node, "reorders them")

@@ -1,4 +1,4 @@
-"""How the ranks on one machine divide its cores and its cards."""
+"""How the ranks on one machine divide its cores and its GPUs."""
 
 import functools
 import os
@@ -9,26 +9,26 @@ from graphc.parallel.world import world
 from graphc.runtime import cores
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     local_rank: int
     threads: int
 
 
 @functools.cache
-def seat() -> Seat:
+def placement() -> Placement:
     from mpi4py import MPI
 
-    world().meet("the division of the cores")
+    world().barrier("the division of the cores")
     local = world().comm.Split_type(MPI.COMM_TYPE_SHARED)
     own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-    rivals = sum(not own.isdisjoint(other) for other in local.allgather(own))  # a launcher may have bound them apart
-    return Seat(local.rank, max(1, cores.count() // rivals))
+    sharing = sum(not own.isdisjoint(other) for other in local.allgather(own))  # ranks whose affinity overlaps ours
+    return Placement(local.rank, max(1, cores.count() // sharing))
 
 
 def claim(backend: str, threads: int) -> None:
-    """Keep NumPy's BLAS to this rank's threads, and make its own card the current one."""
+    """Keep NumPy's BLAS to this rank's threads, and make its own CUDA device the current one."""
     from threadpoolctl import threadpool_limits
 
     threadpool_limits(threads)
     if backend == "cupy":
-        cuda_devices.take(seat().local_rank)
+        cuda_devices.take(placement().local_rank)

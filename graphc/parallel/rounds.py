@@ -1,6 +1,6 @@
 """The rounds of communication in one call of an exact step.
 
-A round starts with a meeting, at which a rank that has failed says so. A rank without rows computes nothing, since an
+A round starts with a barrier, at which a rank that has failed says so. A rank without rows computes nothing, since an
 empty graph would skip its all-reduces. It only answers each round, and what it sends is ignored.
 """
 
@@ -33,16 +33,16 @@ class Rounds:
 
     @contextmanager
     def call(self) -> Iterator[None]:
-        """Up to the last meeting. If one rank raises inside, all do."""
+        """Up to the last barrier. If one rank raises inside, all do."""
         self.traffic, self._raised = 0, None
         try:
             yield
         except Exception as error:
             if self._raised is None:
-                self._world.meet(self.place, failure=error)
+                self._world.barrier(self.place, failure=error)
             raise
 
-    def meet(self, number: int, length: int = 0) -> tuple[int, int]:
+    def barrier(self, number: int, length: int = 0) -> tuple[int, int]:
         """The number and the length in bytes of the round that the ranks with rows are at."""
         if self._raised is not None:
             raise self._raised
@@ -69,14 +69,14 @@ class Rounds:
         return rounds.pop() if rounds else (IDLE, 0)
 
     def follow(self) -> bool:
-        """Answer the other ranks up to the last meeting. False if none of them has rows either."""
-        while (round := self.meet(IDLE))[0] not in (IDLE, LAST):
+        """Answer the other ranks up to the last barrier. False if none of them has rows either."""
+        while (round := self.barrier(IDLE))[0] not in (IDLE, LAST):
             self._gather(np.zeros(round[1], np.uint8))
         return round[0] == LAST
 
     def all_reduce(self, label: str, combines: Sequence[str], arrays: Sequence[Array]) -> list[Array]:
         """A round in the middle of a call."""
-        self.meet(zlib.crc32(label.encode()), sum(array.nbytes for array in arrays))
+        self.barrier(zlib.crc32(label.encode()), sum(array.nbytes for array in arrays))
         with np.errstate(all="ignore"):
             return self.combine(combines, arrays)
 

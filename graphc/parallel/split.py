@@ -1,4 +1,4 @@
-"""Cutting a step in two at its gradients, so that each rank computes it on its shard and the results are averaged."""
+"""Splitting a step in two at its gradients, so that each rank computes it on its shard and the results are averaged."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A training step as it was declared, which both ways of cutting it start from."""
+"""A training step as it was declared, which both ways of splitting it start from."""
 
 import functools
 import operator

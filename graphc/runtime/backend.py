@@ -28,7 +28,7 @@ class Compilation(OptimizedGraph):
     @functools.cached_property
     def program(self) -> Program:
         """The graph lowered to kernels and loops, at first use."""
-        from graphc.program.lower import lower  # the reference backend does without
+        from graphc.program.lower import lower  # imported late, since the numpy backend needs no Program
 
         return lower(self)
 

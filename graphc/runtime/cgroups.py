@@ -65,5 +65,5 @@ def _mounts(root: Path, controller: str) -> set[tuple[str, str]]:
 
 
 def _unescaped(path: str) -> str:
-    """mountinfo writes spaces and backslashes in octal."""
+    """A path from mountinfo, which writes spaces and backslashes as octal escapes."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)

@@ -26,7 +26,7 @@ class Entry:
     lines: str
     seconds: float
     share: float
-    gflops: float | None  # for products
+    gflops: float | None  # None unless the kernel is a product
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def named(variables: Sequence[Variable], graph: Sequence[Tensor] = ()) -> dict[s
 
 
 class _Roles:
-    """Worked out only once a file needs them."""
+    """The roles of a graph's variables, computed lazily since only saving and loading need them."""
 
     def __init__(self, graph: Sequence[Tensor]) -> None:
         self._graph = graph

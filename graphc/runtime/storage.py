@@ -115,7 +115,7 @@ def read(path: PathLike, with_arrays: bool = True) -> Contents:
 def _array(file: Any, name: str) -> Array:
     if file.get_slice(name).get_dtype() != "BF16":
         return np.asarray(file.get_tensor(name))
-    importlib.import_module("ml_dtypes")  # teaches NumPy the type
+    importlib.import_module("ml_dtypes")  # registers bfloat16 with NumPy
     return np.asarray(file.get_tensor(name), np.float32)
 
 
@@ -186,7 +186,7 @@ def _decoded(header: dict[str, str], path: PathLike) -> dict[str, Any]:
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Any]:
     try:
-        with open(path, "rb"), safetensors.safe_open(path, framework="numpy") as file:  # `open` names the cause
+        with open(path, "rb"), safetensors.safe_open(path, framework="numpy") as file:  # `open` has clearer errors
             yield file
     except GraphcError:
         raise

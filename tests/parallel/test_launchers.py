@@ -5,7 +5,7 @@ import pytest
 from mpi_jobs import MPICH, OPEN_MPI, Mpi, needs_open_mpi
 
 import graphc as gx
-from graphc.parallel import launchers
+from graphc.parallel.world import require_launcher_match
 
 SRUN = {"SLURM_NTASKS": "4", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
 WHO = "-c", "import graphc as gx; print(f'I am {gx.parallel.rank()} of {gx.parallel.size()}')"
@@ -27,7 +27,7 @@ WHO = "-c", "import graphc as gx; print(f'I am {gx.parallel.rank()} of {gx.paral
 )
 def test_a_launcher_whose_count_disagrees_is_refused(size, environment, claim):
     with pytest.raises(gx.GraphcError, match=rf"says {claim}, but the MPI library \(MPICH\) sees {size} process"):
-        launchers.require_match(size, "MPICH", environment)
+        require_launcher_match(size, "MPICH", environment)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_launcher_whose_count_disagrees_is_refused(size, environment, claim):
     ],
 )
 def test_a_launcher_that_agrees_or_started_nothing_is_not(size, environment):
-    launchers.require_match(size, "MPICH", environment)
+    require_launcher_match(size, "MPICH", environment)
 
 
 @needs_open_mpi

@@ -9,7 +9,7 @@ import mpi_jobs
 import pytest
 import step_graphs
 
-from graphc.parallel.staleness import Leases
+from graphc.parallel.asynchronous import Leases
 
 
 @functools.cache

@@ -29,7 +29,7 @@ class Shape:
 
 
 def job(shape: Shape, backend: str, precision: str, threads: int | None) -> Job:
-    find(backend)  # importing is not compiling
+    find(backend)  # imported now, so that it does not count as compile time
     text = np.random.default_rng(0).integers(CLASSES, size=(BATCHES, shape.length + 1, shape.batch), dtype=np.int32)
     batches = [(window[:-1], window[1:]) for window in text]
 

@@ -18,7 +18,7 @@ from graphc.errors import GraphcError
 from graphc.graph.dtypes import Array
 
 REPEATS = 2  # further steps on the first batch whose outputs are compared
-HEATS = 2  # rounds that every engine runs
+HEATS = 2  # rounds that every engine runs before slow ones are dropped
 OUTPACED = 1.3  # a rival that is this much slower than another in every heat cannot be the fastest
 
 
@@ -121,7 +121,7 @@ def _race(processes: list[Process], results: dict[str, Result], settings: Settin
             first, *rivals = processes
             field = [results[rival.name] for rival in rivals]
             processes = [first, *(rival for rival in rivals if not outpaced(results[rival.name], field))]
-        for process in processes[:: -1 if number % 2 else 1]:  # so that a steady drift favours nobody
+        for process in processes[:: -1 if number % 2 else 1]:  # alternate the order, to cancel drift
             results[process.name].bursts.append(process.call("burst", settings.burst))
 
 

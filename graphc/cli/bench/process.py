@@ -52,7 +52,7 @@ class Process:
         self.send("load", engine.factory, engine.options)
 
     def send(self, method: str, *arguments: Any) -> None:
-        with contextlib.suppress(BrokenPipeError):  # `receive` reports the death
+        with contextlib.suppress(BrokenPipeError):  # if the worker has died, `receive` reports it
             self._requests.write(pickle.dumps((method, arguments)))
             self._requests.flush()
 

@@ -11,7 +11,7 @@ import graphviz
 from graphc.errors import GraphcError
 from graphc.runtime.storage import PathLike, write_atomically
 
-MAX_BOXES = 1500  # nobody can read more
+MAX_BOXES = 1500  # a larger picture is unreadable
 _MANY_BOXES = 200  # beyond this, a polished layout with curved arrows takes too long
 
 _FONT = "Helvetica,Arial,sans-serif"
@@ -60,7 +60,7 @@ class Drawing:
 
 
 def _text(text: str) -> str:
-    """Neither markup nor one of Graphviz's escapes, such as \\N."""
+    """A label escaped so that Graphviz finds neither markup in it nor one of its own escapes, such as \\N."""
     printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:200])
     return html.escape(printable or " ").replace("\\", "\\\\").replace("]", "&#93;")
 

@@ -75,7 +75,7 @@ def _loop(canvas: Canvas, region: Region) -> None:
 
 
 def _inline(node: Tensor) -> str | None:
-    """Numbers and sizes are written where they are used."""
+    """The text of a number or a size, which is written where it is used and gets no box."""
     return str(node.attrs["size"]) if node.op is leaves.SIZE else number(node)
 
 

@@ -73,7 +73,7 @@ def _blank(function: FunctionType) -> FunctionType:
 
 
 def _holds_variables(cell: CellType) -> bool:
-    with suppress(ValueError):  # not assigned yet
+    with suppress(ValueError):  # a closure's cell may still be empty
         return bool(holders.held(cell.cell_contents))
     return False
 

@@ -4,19 +4,19 @@ Of an object that a function refers to, only the attributes that its code reads 
 holds the head, and not the whole model.
 """
 
+import dis
 import functools
 import inspect
 import sys
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Collection, Iterator, ValuesView
 from contextlib import suppress
-from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphc.graph import layers, walk
-from graphc.graph.layers.bytecode import reads
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives.leaves import INPUT
@@ -29,6 +29,10 @@ IN_SET = object()  # in a path, the place of a set's member, which has no name
 _MISSING = object()
 _LIBRARIES = sys.stdlib_module_names | {"graphc", "numpy"}
 _STANDARD_HOLDERS = ("SimpleNamespace", "Namespace", "_lru_cache_wrapper")
+
+_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
+_LOCAL = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")  # parts of opcode names
+_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
 
 
 class Captured(NamedTuple):
@@ -133,7 +137,7 @@ def _bindings(function: FunctionType) -> dict[str, Any]:
     positional = code.co_varnames[: code.co_argcount]
     bound = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1])) | (function.__kwdefaults__ or {})
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        with suppress(ValueError):  # not assigned yet
+        with suppress(ValueError):  # a closure's cell may still be empty
             bound[name] = cell.cell_contents
     return bound
 
@@ -178,7 +182,7 @@ def _followed(path: Path, value: Any, attributes: tuple[str, ...]) -> tuple[Path
 
 
 def _attribute(item: Any, name: str) -> Any:
-    """A property stands for its getter, which is not called."""
+    """An attribute, read without running user code: a property gives its getter."""
     found = inspect.getattr_static(item, name, _MISSING)
     if isinstance(item, ModuleType | type) or name in getattr(item, "__dict__", ()):
         return found.__func__ if isinstance(found, staticmethod | classmethod) else found
@@ -187,3 +191,32 @@ def _attribute(item: Any, name: str) -> Any:
     if isinstance(found, FunctionType | MemberDescriptorType | staticmethod | classmethod | layers.layer.Layer):
         return getattr(item, name, _MISSING)
     return _MISSING if hasattr(type(found), "__get__") else found
+
+
+class Read(NamedTuple):
+    """`self.encoder.weight` is the name "self" with the attributes ("encoder", "weight")."""
+
+    name: str
+    is_global: bool
+    attributes: tuple[str, ...] = ()
+
+
+@functools.lru_cache(maxsize=4096)
+def reads(code: CodeType) -> tuple[Read, ...]:
+    """The names and attributes that `code` reads, each once. Nested functions count for the names that they share."""
+    found: list[Read] = []
+    chained = False  # whether the top of the stack is found[-1]
+    for each in dis.get_instructions(code):
+        if chained and each.opname in _ATTRIBUTE:
+            found[-1] = found[-1]._replace(attributes=(*found[-1].attributes, each.argval))
+            chained = each.opname != "STORE_ATTR"
+        elif each.opname in _GLOBAL or any(part in each.opname for part in _LOCAL):
+            names = each.argval if isinstance(each.argval, tuple) else [each.argval]  # Python 3.13 fuses two loads
+            found += [Read(name, each.opname in _GLOBAL) for name in names]
+            chained = True
+        elif each.opname != "EXTENDED_ARG":
+            chained = False
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            found += [read for read in reads(inner) if read.is_global or read.name in inner.co_freevars]
+    return tuple(dict.fromkeys(found))
