@@ -24,6 +24,7 @@ from graphc.compiler.schedule import Region, schedule
 from graphc.graph import sizes, tree, walk
 from graphc.graph.context import deriving
 from graphc.primitives.lookups import SCATTER
+from graphc.primitives.loops import LOOP, Loop
 from graphc.primitives.matmul import MATMUL
 
 x = gx.input("x", (3, 4))
@@ -154,16 +155,23 @@ def test_rule_fires_and_keeps_the_result(name):
 NEVER_READ = {"drop_empty", "skip_empty_table"}  # one gives no elements, and with the other a call that reads it fails
 
 
+def _perturbed(tensor):
+    if tensor.op is LOOP:
+        loop = Loop.of(tensor)
+        return loop._replace(initials=[*map(_perturbed, loop.initials)]).node()
+    return {"f": lambda: tensor * 1.5 + 0.1, "i": lambda: tensor + 1, "b": lambda: ~tensor}[tensor.dtype.kind]()
+
+
 def _break_rule(name, monkeypatch):
     """From now on, the rule's first few results are wrong. Not all, since it may fire on the error too."""
     replaced, note, start, improve = set(), rewrite._note, rewrite._Driver.__init__, rewrite._Driver._improve
 
     def wrong(node, better):
-        if node not in replaced or better.dtype.kind == "b":
+        if node not in replaced:
             return better
         replaced.remove(node)
         with deriving(node.source):
-            return better * 1.5 + 0.1 if better.dtype.kind == "f" else better + 1
+            return _perturbed(better)
 
     def noting(fired, rule, node):
         note(fired, rule, node)
