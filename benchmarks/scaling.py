@@ -41,7 +41,7 @@ class Case:
     @property
     def arena(self) -> int:
         executor: Any = self.step.executor
-        return int(executor.arena.size)
+        return int(executor.contexts.free[-1].size)
 
 
 def case(workload: str, changes: dict[str, int] | None = None, **options: Any) -> Case:

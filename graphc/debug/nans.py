@@ -31,8 +31,8 @@ def find_nan(function: Function, /, *arguments: Any, **by_name: Any) -> Origin |
     values, bound, prepared = function.declared_for(*arguments, **by_name)
     forward = _differentiated(prepared)
     graph = expand_with_places([*forward, *prepared])
-    with variable.lock, np.errstate(all="ignore"):
-        values |= {node: node.current() for node in walk.nodes(graph) if isinstance(node, Variable)}
+    values.update(variable.read_together(node for node in walk.nodes(graph) if isinstance(node, Variable)).items())
+    with np.errstate(all="ignore"):
         evaluation = Blaming(values, bound)
         try:
             evaluation.run(schedule(graph))

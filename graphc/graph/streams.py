@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from weakref import WeakValueDictionary
@@ -10,9 +10,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from graphc.errors import GraphcError
-from graphc.graph.dtypes import INT64
+from graphc.graph.dtypes import INT64, Array
+from graphc.graph.locks import Access
 from graphc.graph.tensor import Tensor
-from graphc.graph.variable import Variable, lock
+from graphc.graph.variable import Variable, assign_together
 from graphc.primitives import leaves
 
 
@@ -29,9 +30,8 @@ class _Stream:
         self.seed = operator.index(seed)
         self.place = 0  # how many random nodes have been declared, which keys the next one
         self.host = np.random.default_rng(self.seed)
-        with lock:
-            for (declared, _), counter in self.counters.items():
-                counter.value = self.first_count(declared)
+        counters = ((ref.key[0], ref()) for ref in self.counters.valuerefs())  # a list: other threads may add to them
+        assign_together({each: np.array(self.first_count(seed)) for seed, each in counters if each is not None})
 
     def first_count(self, declared: int) -> int:
         """Where the call count starts for nodes that were declared under the seed `declared`."""
@@ -85,6 +85,31 @@ def call_counter(nodes: Iterable[Tensor]) -> Variable:
     stream, readers = _stream.get(), [node for node in nodes if node.op is leaves.CALL_COUNT]
     declared = max(readers, key=lambda node: node.serial).attrs["seed"] if readers else stream.seed
     counter = Variable(np.array(stream.first_count(declared), INT64), "random.calls", trainable=False)
-    with lock:
-        stream.counters[declared, counter.serial] = counter
+    stream.counters[declared, counter.serial] = counter
     return counter
+
+
+class CountedCalls:
+    """Gives each call of a function a count of its own, and holds the counter only for as long as that takes."""
+
+    def __init__(self, counter: Variable) -> None:
+        self.counter, self._access = counter, Access(writes=[counter])
+
+    def run(self, call: Callable[[Sequence[Array]], list[Array]], arrays: Sequence[Array]) -> list[Array]:
+        """`call`, with the count as its last input. One that fails gives it back, unless a later one is taken."""
+        count = self._access.run(self._reserve)
+        try:
+            return call([*arrays, count])
+        except BaseException:
+            self._access.run(self._give_back, count)
+            raise
+
+    def _reserve(self) -> Array:
+        count = self.counter.current().copy()
+        self.counter.version += 1
+        self.counter.host[()] = int(count) + 1
+        return count
+
+    def _give_back(self, count: Array) -> None:
+        if self.counter.current() == count + 1:
+            self.counter.value = count

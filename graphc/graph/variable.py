@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import os
-import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,15 +12,11 @@ import numpy as np
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import context, dtypes
 from graphc.graph.dtypes import Array, DType
+from graphc.graph.locks import Access
 from graphc.graph.primitive import Lowering, Onnx, Primitive
 from graphc.graph.tensor import Tensor
 
 ALIGNMENT = 64
-
-# Held by every call and every access to a value, so that nobody sees half a step, not even a forked child.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 VARIABLE = Primitive(
     "variable",
@@ -89,17 +83,16 @@ class Variable(Tensor):
         return None
 
     def current(self) -> Array:
-        """`host`, brought up to date. The caller holds the lock."""
-        if self.fetch is not None:
-            self.fetch(self.host)
+        """`host`, brought up to date. The caller holds the variable, though perhaps along with other readers."""
+        if (fetch := self.fetch) is not None:
+            fetch(self.host)
             self.fetch = None
         return self.host
 
     @property
     def value(self) -> Array:
         """A read-only copy of the value. Assign to it to change the variable."""
-        with lock:
-            copy = self.current().copy()
+        copy = Access(reads=[self]).run(Variable._copied, self)
         copy.flags.writeable = False
         return copy
 
@@ -108,10 +101,15 @@ class Variable(Tensor):
         array = dtypes.convert(value, self.dtype, repr(self))
         if array.shape != self.shape:
             raise ShapeError(f"{self!r} has shape {self.shape}, but got a value of shape {array.shape}")
-        with lock:
-            self.fetch = None
-            self.version += 1
-            self.host[...] = array
+        Access(writes=[self]).run(self._overwrite, array)
+
+    def _copied(self) -> Array:
+        return self.current().copy()
+
+    def _overwrite(self, array: Array) -> None:
+        self.fetch = None
+        self.version += 1
+        self.host[...] = array
 
 
 def _new(kind: type[Variable], array: Array, name: str | None, trainable: bool) -> Variable:
@@ -120,11 +118,20 @@ def _new(kind: type[Variable], array: Array, name: str | None, trainable: bool) 
     return variable
 
 
+def read_together(variables: Iterable[Variable]) -> dict[Variable, Array]:
+    """A copy of each value, all from between the same two steps."""
+    listed = list(variables)
+    return Access(reads=listed).run(lambda: {each: each.current().copy() for each in listed})
+
+
 def assign_together(values: Mapping[Variable, Array]) -> None:
     """Set variables to arrays that fit them. No Python runs between the copies, so Ctrl-C cannot split them."""
-    with lock:
+
+    def assign() -> None:
         for each in values:
             each.current()
             each.version += 1
         copy: Callable[..., None] = np.ndarray.__setitem__
         deque(map(copy, [each.host for each in values], itertools.repeat(...), values.values()), maxlen=0)
+
+    Access(writes=values).run(assign)

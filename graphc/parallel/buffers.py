@@ -8,8 +8,9 @@ from typing import cast
 import numpy as np
 
 from graphc.graph.dtypes import Array, DType
+from graphc.graph.locks import Access
 from graphc.graph.tensor import Tensor
-from graphc.graph.variable import Variable, lock
+from graphc.graph.variable import Variable, assign_together
 
 
 class Flat:
@@ -54,11 +55,11 @@ class Snapshot(Flat):
         self.variables = variables
 
     def take(self) -> None:
-        with lock:
+        def copy() -> None:
             for view, each in zip(self.views, self.variables):
                 view[...] = each.current()
 
+        Access(reads=self.variables).run(copy)
+
     def restore(self) -> None:
-        with lock:
-            for view, each in zip(self.views, self.variables):
-                each.value = view
+        assign_together(dict(zip(self.variables, self.views)))

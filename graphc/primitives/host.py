@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from graphc.errors import GraphcError, ShapeError
-from graphc.graph import context, dtypes, tree
+from graphc.graph import context, dtypes, locks, tree
 from graphc.graph.context import Source
 from graphc.graph.dtypes import INT64, Array, DType
 from graphc.graph.primitive import Lowering, Native, NoExport, Primitive, like_first, rebuild
@@ -47,7 +47,7 @@ class HostFunction:
         if not all(arrays[: self.conditions]):
             return [np.zeros(shape, bool) for shape in shapes]
         try:
-            returned = self.function(*tree.refill(self.arguments, arrays[self.conditions :]))
+            returned = locks.paused(self.function, *tree.refill(self.arguments, arrays[self.conditions :]))
         except Exception as error:
             self.annotate(error)
             raise

@@ -38,7 +38,7 @@ Run = Callable[[Sequence[Any]], list[Any]]
 
 
 class Executor(Protocol):
-    """A compiled Compilation. Calls hold the variables' lock, and commit every update or none.
+    """A compiled Compilation. Calls hold their variables, may overlap, and commit every update or none.
 
     It may also have a static `convert(value, dtype, what)`, which replaces `dtypes.convert` for inputs that are
     not NumPy arrays of the right dtype, so that arrays on a device can stay there.

@@ -1,5 +1,8 @@
 """`compile`, and the function that it returns."""
 
+import functools
+import os
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,13 +12,14 @@ import numpy as np
 from graphc.compiler import effects, pipeline
 from graphc.compiler.rewrite import Rewrites
 from graphc.errors import DivergedError, GraphcError, SkippedStepWarning
-from graphc.graph import dtypes, tree, variable, walk
+from graphc.graph import dtypes, tree, walk
+from graphc.graph.locks import Access
 from graphc.graph.sizes import Size
-from graphc.graph.streams import call_counter
+from graphc.graph.streams import CountedCalls, call_counter
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.ops.operands import as_tensor
-from graphc.primitives.leaves import CALL_COUNT
+from graphc.primitives.leaves import CALL_COUNT, INPUT
 from graphc.runtime import backend as backends
 from graphc.runtime.backend import Compilation, Executor, Run
 from graphc.runtime.roles import named
@@ -28,6 +32,10 @@ Shapes = tuple[tuple[int, ...], ...]
 
 MAX_SKIPPED_IN_A_ROW = 20
 _MAX_BINDINGS = 512  # bounds the memory of a function that sees ever new shapes
+
+# Backends generate code one at a time, since they share libraries of it, and a forked child must find none half made.
+_generating = threading.RLock()
+os.register_at_fork(before=_generating.acquire, after_in_parent=_generating.release, after_in_child=_generating.release)
 
 
 class Function:
@@ -54,7 +62,7 @@ class Function:
         self._updates, ok = effects.collect(self._outputs, updates)
         self._guarded = ok is not None
         self._outputs += [] if ok is None else [ok]
-        self._count_calls()
+        self._counted = self._count_calls()
         graph = [*self._outputs, *self._updates.values()]
         nodes = walk.nodes([*graph, *self._updates])
         self._signature = Signature(inputs, nodes)
@@ -62,17 +70,24 @@ class Function:
         self._variants: dict[tuple[tuple[str, int], ...], tuple[Compilation, Executor]] = {}
         self._bindings: dict[Shapes, Run] = {}
         self._skipped_in_a_row = 0
-        self._running = False
+        self._access = Access(reads=self.variables.values(), writes=self._updates)
+        if self._counted:
+            self._access = Access(reads=self._access.uses - {self._counted.counter})
         self.step, self.executor = self._variant({})
 
-    def _count_calls(self) -> None:
-        """Random nodes read a counter that belongs to this function alone."""
+    def _count_calls(self) -> CountedCalls | None:
+        """Random nodes read a counter that belongs to this function alone.
+
+        If that is the only update, each call reserves a count and passes it as an input, so that calls can overlap.
+        """
         graph = [*self._outputs, *self._updates.values()]
         if readers := [node for node in walk.nodes(graph) if node.op is CALL_COUNT]:
             calls = call_counter(readers)
             graph = walk.replace(graph, dict.fromkeys(readers, calls))
             self._outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
             self._updates = dict(zip(self._updates, values)) | {calls: calls + 1}
+            return CountedCalls(calls) if len(self._updates) == 1 else None
+        return None
 
     def _prepared(self, literal: dict[str, int]) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs, and the outputs followed by the updates' values, ready for the passes."""
@@ -85,12 +100,16 @@ class Function:
         key = tuple(literal.items())
         if key not in self._variants:
             inputs, graph = self._prepared(literal)
+            if self._counted:
+                inputs.append(INPUT(name=self._counted.counter.name, shape=(), dtype=dtypes.INT64))
+                graph = walk.replace(graph[: len(self._outputs)], {self._counted.counter: inputs[-1]})
             fired = Rewrites()
             graph = pipeline.run_passes(graph, self._options[2], fired)
             outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
             updates = {target: value for target, value in zip(self._updates, values) if value is not target}
             step = Compilation(inputs, outputs, updates, fired, *self._options)
-            self._variants[key] = step, self._executor_type(step)
+            with _generating:
+                self._variants.setdefault(key, (step, self._executor_type(step)))
         return self._variants[key]
 
     def _read(self, arguments: Sequence[Any], by_name: Mapping[str, Any]) -> tuple[list[Any], Shapes]:
@@ -110,16 +129,9 @@ class Function:
 
     def __call__(self, /, *arguments: Any, **by_name: Any) -> Any:
         arrays, shapes = self._read(arguments, by_name)
-        with variable.lock:
-            if self._running:  # both calls would use the same memory
-                raise GraphcError("a compiled function cannot call itself from a host_call: compile a second one")
-            try:
-                self._running = True
-                results = (self._bindings.get(shapes) or self._bind(shapes))(arrays)
-            finally:
-                self._running = False
-            if self._guarded:
-                self._note_skipping(not results.pop())
+        results = self._access.run(self._bindings.get(shapes) or self._bind(shapes), arrays)
+        if self._guarded:
+            self._note_skipping(not results.pop())
         return results[0] if isinstance(self._structure, Tensor) else tree.refill(self._structure, results)
 
     def declared_for(
@@ -134,8 +146,10 @@ class Function:
     def _bind(self, shapes: Shapes) -> Run:
         bound = self._signature.bind(shapes)
         run = self._variant(self._signature.degenerate(bound))[1].bind(bound)
-        if len(self._bindings) >= _MAX_BINDINGS:
-            del self._bindings[next(iter(self._bindings))]
+        if self._counted:
+            run = functools.partial(self._counted.run, run)
+        for oldest in list(self._bindings)[: 1 - _MAX_BINDINGS]:
+            self._bindings.pop(oldest, None)  # another thread may have done so
         self._bindings[shapes] = run
         return run
 
@@ -167,8 +181,8 @@ class Function:
 
         arrays, shapes = self._read(arguments, by_name)
         bound = self._signature.bind(shapes)
-        with variable.lock:
-            return measure(*self._variant(self._signature.degenerate(bound)), bound, arrays)
+        arrays += [self._counted.counter.value] if self._counted else []
+        return self._access.run(measure, *self._variant(self._signature.degenerate(bound)), bound, arrays)
 
 
 def compile(

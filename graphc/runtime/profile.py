@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphc.errors import GraphcError
-from graphc.graph import sizes, variable
+from graphc.graph import sizes
 from graphc.graph.context import Source
 from graphc.program.explain import lines_of
 from graphc.program.program import Item, kernels
@@ -60,18 +60,17 @@ def measure(step: Compilation, executor: Any, bound: Mapping[str, int], arrays: 
     if not hasattr(executor, "timed"):
         raise GraphcError("this backend cannot time its kernels: profile with backend='numba'")
     run, read_ticks = executor.timed(bound)
-    with variable.lock:
-        before = {target: target.value for target in step.updates}
-        try:
+    before = {target: target.value for target in step.updates}
+    try:
+        run(arrays)
+        warm_up, start, calls = read_ticks(), time.perf_counter(), 0
+        while not calls or time.perf_counter() - start < _SECONDS:
             run(arrays)
-            warm_up, start, calls = read_ticks(), time.perf_counter(), 0
-            while not calls or time.perf_counter() - start < _SECONDS:
-                run(arrays)
-                calls += 1
-            seconds = (time.perf_counter() - start) / calls
-        finally:
-            for target, value in before.items():
-                target.value = value
+            calls += 1
+        seconds = (time.perf_counter() - start) / calls
+    finally:
+        for target, value in before.items():
+            target.value = value
     ticks = {kernel: count - warm_up[kernel] for kernel, count in read_ticks().items()}
     total, entries = max(sum(ticks.values()), 1), []
     runs = dict(_repeats(step.program.items, bound, 1))

@@ -20,8 +20,9 @@ import safetensors.numpy
 from graphc.errors import GraphcError, ShapeError
 from graphc.graph import dtypes
 from graphc.graph.dtypes import Array
+from graphc.graph.locks import Access
 from graphc.graph.naming import Name, Role
-from graphc.graph.variable import Variable, assign_together, lock
+from graphc.graph.variable import Variable, assign_together
 from graphc.runtime import matching
 
 FORMAT = "1"
@@ -44,11 +45,13 @@ def write(
     """As `save`, with `extra` arrays that are no variable's."""
     _require_variables(variables)
     header = _encoded(metadata)
-    with lock:
+
+    def encode() -> bytes:
         header[_NOTES_KEY] = json.dumps({name: _note(name, each) for name, each in variables.items()})
         arrays = {str(name): each.current() for name, each in variables.items()}
-        data = safetensors.numpy.save({**arrays, **extra}, header)
-    write_atomically(path, data)
+        return safetensors.numpy.save({**arrays, **extra}, header)
+
+    write_atomically(path, Access(reads=variables.values()).run(encode))
 
 
 def _note(name: str, variable: Variable) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import math
+import threading
 import weakref
 from collections import Counter
 from typing import NamedTuple
@@ -44,10 +45,19 @@ def rounded(x, precision):
     return np.where(np.isfinite(x), bits.view(np.float32), x)
 
 
+def _in_turn(method):
+    def locked(self, *arguments):
+        with self.lock:
+            return method(self, *arguments)
+
+    return locked
+
+
 class Emulator:
     """`edit` changes each module's text before it is compiled. `counts` tallies what the device was asked to do."""
 
     name = "emulator"
+    lock = threading.RLock()  # all emulators share one runtime
 
     def __init__(self, target=SMALL, capacity=4 << 30, edit=lambda text: text):
         self.target, self.capacity, self.edit = target, capacity, edit
@@ -71,6 +81,7 @@ class Emulator:
     def resident_blocks(self, kernel, shared_bytes):
         return self.target.processors
 
+    @_in_turn
     def allocate(self, size):
         free = self.capacity - sum(block.size for block in self.blocks.values())
         if size > free:
@@ -81,6 +92,7 @@ class Emulator:
         self.starts = sorted(self.blocks)
         return Memory(address, size, block)
 
+    @_in_turn
     def _bytes(self, address, size):
         """Memory that must lie in one live allocation, whose margins must be untouched."""
         places = (self.starts[i] for i in range(bisect.bisect(self.starts, address) - 1, -1, -1))
@@ -109,6 +121,7 @@ class Emulator:
     def wait(self):
         pass
 
+    @_in_turn
     def run(self, command):
         self.counts[type(command).__name__] += 1
         if isinstance(command, Launch):

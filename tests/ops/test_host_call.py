@@ -198,9 +198,8 @@ def test_vmap_calls_it_for_each_element():
     assert medians.eval(x=[[1, 9, 2], [7, 5, 6]]).tolist() == [2, 6]
 
 
-def test_a_function_cannot_call_itself(backend):
+def test_a_function_without_updates_can_call_itself(backend):
     x = gx.input("x", ("n",))
     function = gx.compile([x], gx.host_call(lambda a: function(-a) if a[0] > 0 else a, x, like=x) + x, backend=backend)
-    with pytest.raises(gx.GraphcError, match="cannot call itself"):
-        function([1, 2])
+    np.testing.assert_array_equal(function([1, 2]), [-1, -2])
     np.testing.assert_array_equal(function([-1, 2]), [-2, 4])

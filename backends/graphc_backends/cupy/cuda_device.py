@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -31,7 +32,7 @@ def _on_card(method: Callable[Concatenate["CudaDevice", P], R]) -> Callable[Conc
         if os.getpid() != self.process:
             raise GraphcError("CUDA cannot be used in a forked child: start processes with the 'spawn' method")
         try:
-            with self.device:
+            with self.lock, self.device:
                 return method(self, *args, **kwargs)
         except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
             raise GraphcError(f"the GPU ({self.name}) reported {error}") from error
@@ -43,6 +44,7 @@ class CudaDevice:
     def __init__(self, number: int) -> None:
         """`number` is that of the current device."""
         self.device, self.process = cupy.cuda.Device(number), os.getpid()
+        self.lock = threading.RLock()
         self.name: str = runtime.getDeviceProperties(self.device.id)["name"].decode()
         facts = self.device.attributes
         self.target = Target(
@@ -87,7 +89,8 @@ class CudaDevice:
 
     @_on_card
     def staging(self, size: int) -> Array:
-        return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+        """Not from CuPy's pool either."""
+        return np.frombuffer(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0), np.uint8, size)
 
     @_on_card
     def upload(self, address: int, array: Array) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from threading import RLock
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from graphc.graph.dtypes import Array, DType
@@ -59,8 +60,12 @@ Command: TypeAlias = Launch | Gemm | Clear
 
 
 class Device(Protocol):
-    """Everything happens in the order in which it is asked for. Only `download` and `wait` wait for it."""
+    """Everything happens in the order in which it is asked for. Only `download` and `wait` wait for it.
 
+    Each method holds `lock`, so threads take turns, and none adds to a graph that another is capturing.
+    """
+
+    lock: RLock
     name: str
     target: Target
     fingerprint: str  # of the card, its driver and the compiler

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
 
 _COUNTER = re.compile(r"#(step|parity)\d+")
+_SLICE_CYCLES = 250_000_000  # a longer kernel runs in slices of about this much, between which Ctrl-C can stop it
 
 
 @functools.lru_cache(maxsize=65536)
@@ -45,12 +46,13 @@ class Assembler:
         self.code, self.value, self.timers = code, value, timers
         self.words: list[int] = []
         self.threads = 1  # the most that any phase uses
+        self._rows = 1  # of the phase that is being written
         self.arrays: dict[Buffer, int] = {}  # the register for each input or output that is not in the arena
         self.moved: dict[Buffer, list[tuple[int, int]]] = {}  # further registers, with factors, in an address
         self._in_arena: list[tuple[int, Buffer]] = []  # the words that still lack their buffer's offset
 
     def gate(self) -> None:
-        self.words += [opcodes.GATE, self.code.status.ctypes.data]
+        self.words.append(opcodes.GATE)
 
     def finish(self, offsets: Mapping[Buffer, int]) -> list[int]:
         for position, buffer in self._in_arena:
@@ -64,10 +66,11 @@ class Assembler:
         if tasks > 1:
             self.threads = max(self.threads, min(tasks, threads))
             self.words += [opcodes.PHASE, rows, grain, tasks, min(tasks, threads), 0]
+            self._rows = rows
         yield
         if tasks > 1:
             self.words.append(opcodes.STOP)
-            self.words[start + 5] = len(self.words)
+            self.words[start + opcodes.PHASE_END], self._rows = len(self.words), 1
 
     @contextmanager
     def repeated(self, loop: Loop) -> Iterator[None]:
@@ -75,22 +78,22 @@ class Assembler:
         self.words += [opcodes.LOOP, _register(loop.step), first]
         body = len(self.words)
         if loop.running is not None:
-            self.call(loop, 0, [Address.of(loop.running)], 1)
+            self._invocation([opcodes.LEAVE, 0, 0, 0, 0, 0], [Address.of(loop.running)])
         yield
         self.words += [opcodes.REPEAT, _register(loop.step), last, -1 if loop.reverse else 1, body]
         if loop.running is not None:
-            self.words[body + 1] = len(self.words)
+            self.words[body + opcodes.FUNCTION] = len(self.words)
 
-    def call(self, owner: object, function: int, words: Sequence[Argument], units: int) -> None:
-        if not units:
-            return
-        kind = (
-            opcodes.LEAVE
-            if isinstance(owner, Loop)
-            else opcodes.CALL_BACK
-            if isinstance(owner, HostCall)
-            else opcodes.CALL
-        )
+    def call(self, owner: object, function: int, words: Sequence[Argument], units: int, cycles: int) -> None:
+        """`units` are for each row of the phase, and `cycles` is an estimate for all the rows."""
+        if units:
+            kind = self.code.callbacks[owner].opcode if isinstance(owner, HostCall) else opcodes.CALL
+            slice_units = max(1, units * self._rows * _SLICE_CYCLES // max(cycles, _SLICE_CYCLES))
+            timer = self.timers.get(owner, 0)
+            self._invocation([kind, function, units, slice_units, min(cycles, _SLICE_CYCLES), timer], words)
+
+    def _invocation(self, fields: Sequence[int], words: Sequence[Argument]) -> None:
+        """An instruction that has arguments. `fields` are those before their count."""
         if len(words) > opcodes.SCRATCH - opcodes.CALL_WORDS:
             raise GraphcError(f"one op has too many operands: their addresses and sizes take {len(words)} words")
         values, patches = [], []
@@ -98,9 +101,9 @@ class Assembler:
             value, terms = self.linear(word)
             values.append(value)
             if isinstance(word, Address) and (opcodes.ARENA, 1) in terms:
-                self._in_arena.append((len(self.words) + 6 + i, word.buffer))
+                self._in_arena.append((len(self.words) + opcodes.CALL_LENGTH + i, word.buffer))
             patches += [number for register, factor in terms for number in (i, register, factor)]
-        self.words += [kind, function, units, self.timers.get(owner, 0), len(values), len(patches) // 3]
+        self.words += [*fields, len(values), len(patches) // opcodes.PATCH_LENGTH]
         self.words += values + patches
 
     def linear(self, word: Argument) -> tuple[int, list[tuple[int, int]]]:
@@ -108,7 +111,7 @@ class Assembler:
         if isinstance(word, int):
             return word, []
         if isinstance(word, Failure):
-            return self.code.record_address(word), []
+            return 8 * self.code.records[word], [(opcodes.CALLER, 1)]
         if isinstance(word, Address):
             buffer, itemsize = word.buffer, word.buffer.dtype.itemsize
             offset, terms = self.linear(word.offset)

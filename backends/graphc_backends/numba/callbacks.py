@@ -2,8 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,35 +11,26 @@ from graphc.program.arguments import Address, Argument
 from graphc.program.memory import View
 from graphc.program.program import HostCall
 from graphc_backends.numba import opcodes
-from graphc_backends.numba.pool import shared_pool
-
-_ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64), *[ctypes.c_int64] * 3)
 
 
 class Callback:
-    """Looks like a kernel to the scheduler. `fail` gets any exception, which cannot pass through native code."""
+    """The scheduler calls this object with the GIL, and an exception in it fails the running call.
 
-    def __init__(self, call: HostCall, failed: Callable[[], Any], fail: Callable[[BaseException], None]) -> None:
-        self.views = [*call.inputs, *call.outputs]
+    Native code would have the opcode CALL_BACK, and report a failure as kernels do, through a Failure in its `words`.
+    """
+
+    opcode = opcodes.CALL_PYTHON
+
+    def __init__(self, call: HostCall) -> None:
+        self.call, self.views = call, [*call.inputs, *call.outputs]
         self.words: list[Argument] = [word for view in self.views for word in (Address.of(view), *view.shape)]
+        self.address = id(self)
 
-        def run(words: Any, *_: int) -> None:
-            try:
-                arrays = self._arrays(iter(words[: len(self.words)]))
-                inputs, outputs = [array.copy() for array in arrays[: len(call.inputs)]], arrays[len(call.inputs) :]
-                registers = shared_pool().workspaces[0][: opcodes.REGISTERS]
-                saved = registers.copy()  # the function may call another compiled one
-                try:
-                    results = [0] * len(outputs) if failed() else call.function([y.shape for y in outputs], *inputs)
-                    for output, result in zip(outputs, results):
-                        output[...] = result
-                finally:
-                    registers[:] = saved
-            except BaseException as error:
-                fail(error)
-
-        self._thunk = _ENTRY_POINT(run)
-        self.address = ctypes.cast(self._thunk, ctypes.c_void_p).value or 0
+    def __call__(self, words: Array) -> None:
+        arrays, count = self._arrays(iter(words[: len(self.words)].tolist())), len(self.call.inputs)
+        inputs, outputs = [array.copy() for array in arrays[:count]], arrays[count:]
+        for output, result in zip(outputs, self.call.function([y.shape for y in outputs], *inputs)):
+            output[...] = result
 
     def _arrays(self, words: Iterator[int]) -> list[Array]:
         return [_array_at(next(words), [next(words) for _ in view.shape], view) for view in self.views]

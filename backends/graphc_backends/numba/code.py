@@ -12,6 +12,7 @@ from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Program, kernels
 from graphc_backends.numba import costs
 from graphc_backends.numba.callbacks import Callback
+from graphc_backends.numba.context import record_positions
 from graphc_backends.numba.native import Library
 from graphc_backends.numba.phases import Phases
 from graphc_kernels.cpu import products
@@ -46,33 +47,13 @@ class Code:
         self.lifetimes = arena.Lifetimes([first, *map(self.phases.buffers, [*self.compute, *self.commit]), last])
         used = {access.view.buffer for kernel in self.kernels for access in kernel.accesses()}
         self.arrays = {buffer: _array_of(buffer) for buffer in used if buffer.role in ("variable", "constant")}
-        self._prepare_checks()
-        calls = [kernel for kernel in self.kernels if isinstance(kernel, HostCall)]
-        self.callbacks = {call: Callback(call, self.status.any, self._fail) for call in calls}
+        self.callbacks = {kernel: Callback(kernel) for kernel in self.kernels if isinstance(kernel, HostCall)}
+        callees: list[Routine | Callback] = [*self.routines.values(), *self.callbacks.values()]
+        failures = dict.fromkeys(word for callee in callees for word in callee.words if isinstance(word, Failure))
+        self.records = record_positions(failures)
 
     def products(self, dtype: DType) -> Library:
         return _product_library(self.tiling(dtype))
-
-    def _prepare_checks(self) -> None:
-        words = (word for routine in self.routines.values() for word in routine.words)
-        failures = dict.fromkeys(word for word in words if isinstance(word, Failure))
-        self.status = np.zeros(1, np.int64)
-        self._raised: list[BaseException] = []
-        self._records = {failure: np.array([self.status.ctypes.data, 0, 0], np.int64) for failure in failures}
-
-    def record_address(self, failure: Failure) -> int:
-        address: int = self._records[failure].ctypes.data
-        return address
-
-    def _fail(self, error: BaseException) -> None:
-        self.status[0], self._raised[:] = 1, [error]
-
-    def failure(self) -> BaseException:
-        """What a callback raised, or else the error for the check that the status word points to."""
-        if self._raised:
-            return self._raised.pop()
-        failure = next(each for each in self._records if self.record_address(each) == self.status[0])
-        return failure.exception(*self._records[failure][1:])
 
 
 @functools.cache

@@ -1,19 +1,20 @@
-"""The executor: it owns the arena, moves arrays in and out, and makes the one native call."""
+"""The executor: it gives each call a context, moves arrays in and out, and makes the one native call."""
 
-import weakref
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from graphc.graph.dtypes import Array
-from graphc.graph.variable import aligned_empty
 from graphc.program.memory import View
 from graphc.program.program import Kernel
 from graphc.runtime import memory
 from graphc.runtime.backend import Compilation, Run
+from graphc_backends.contexts import Contexts
 from graphc_backends.numba import opcodes
 from graphc_backends.numba.autotuner import ThreadAutotuner
 from graphc_backends.numba.code import Code
+from graphc_backends.numba.context import Context, Places
 from graphc_backends.numba.plan import PlanWriter
 from graphc_backends.numba.pool import shared_pool, thread_count
 
@@ -28,9 +29,7 @@ class Executor:
         self.code = Code(step.program, thread_count(step.threads), step.precision)
         self.variables = list(step.program.variables)
         self.updated = list(step.updates)
-        self.arena = np.empty(0, np.uint8)
-        self.arena_address = 0
-        self.calls: weakref.WeakSet[Call] = weakref.WeakSet()
+        self.contexts = Contexts(functools.partial(Context, self.code.records))
         shared_pool()
 
     def bind(self, sizes: Mapping[str, int]) -> Run:
@@ -53,19 +52,6 @@ class Executor:
         """The LLVM IR of the row and column kernels."""
         return self.code.text
 
-    def reserve(self, size: int) -> None:
-        """One arena serves all bindings, so memory stays at what the largest needs."""
-        if size <= self.arena.size:
-            return
-        memory.require_memory(size)
-        try:
-            self.arena = aligned_empty((size,), np.dtype(np.uint8))
-        except MemoryError:
-            raise memory.too_large(size, "that much is not free") from None
-        self.arena_address = self.arena.ctypes.data
-        for call in self.calls:
-            call.find_places()
-
 
 class Call:
     """Calls for one binding of the named sizes."""
@@ -77,49 +63,52 @@ class Call:
         large = [view for view in views if writer.value(view.buffer.size) * view.buffer.dtype.itemsize > _COPIED_BYTES]
         self.registers = dict(zip(large, range(opcodes.FIRST_ARRAY, opcodes.FIRST_LOOP)))
         writer.out.arrays = {view.buffer: register for view, register in self.registers.items()}
-        words, self.offsets, size = writer.write()
-        executor.reserve(size)
+        words, self.offsets, self.size = writer.write()
+        memory.require_memory(self.size)
         self.plan = np.array(words, np.int64)
-        self.address = self.plan.ctypes.data
-        self.threads, self.status = writer.out.threads, code.status.data
-        self.find_places()
-        executor.calls.add(self)
-
-    def find_places(self) -> None:
-        def place(view: View) -> tuple[Array, int]:
-            array = np.ndarray(self.shapes[view], view.buffer.dtype, self.executor.arena, self.offsets[view.buffer])
-            return array, self.registers.get(view, 0)
-
-        program = self.executor.code.program
-        self.inputs, self.outputs = list(map(place, program.inputs)), list(map(place, program.outputs))
+        self.address, self.threads = self.plan.ctypes.data, writer.out.threads
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         executor, pool = self.executor, shared_pool()
-        if self.threads > len(pool.workspaces):
+        if self.threads > pool.threads:
             pool.grow(self.threads)
-        registers = pool.registers
-        registers[opcodes.ARENA] = executor.arena_address
-        for (place, register), array in zip(self.inputs, arrays):
-            if not (register and self._can_read_in_place(array)):
-                place[...] = array
-                array = place
-            if register:
-                registers[register] = array.ctypes.data
-        results = []
-        for place, register in self.outputs:
-            results.append(np.empty_like(place) if register else place)
-            if register:
-                registers[register] = results[-1].ctypes.data
-        for variable in executor.variables:
-            if variable.fetch is not None:
-                variable.current()
-        for variable in executor.updated:
-            variable.version += 1
-        self.status[0] = 0
-        pool.enter(pool.address, self.address, 0)
-        if self.status[0]:
-            raise executor.code.failure()
-        return [result.copy() if result.base is not None else result for result in results]
+        context = executor.contexts.take(self.size)
+        try:
+            inputs, outputs = context.places.get(self) or self._place(context)
+            registers = context.registers
+            for (place, register), array in zip(inputs, arrays):
+                if not (register and self._can_read_in_place(array)):
+                    place[...] = array
+                    array = place
+                if register:
+                    registers[register] = array.ctypes.data
+            results = []
+            for place, register in outputs:
+                results.append(np.empty_like(place) if register else place)
+                if register:
+                    registers[register] = results[-1].ctypes.data
+            for variable in executor.variables:
+                if variable.fetch is not None:
+                    variable.current()
+            for variable in executor.updated:  # beforehand, since Ctrl-C may come straight after the commit
+                variable.version += 1
+            if status := pool.enter(pool.address, self.address, context.address):
+                context.raise_failure(status)
+            if executor.code.callbacks:  # meanwhile, a device may have taken the old values for that version
+                for variable in executor.updated:
+                    variable.version += 1
+            return [result.copy() if result.base is not None else result for result in results]
+        finally:
+            executor.contexts.free.append(context)
+
+    def _place(self, context: Context) -> tuple[Places, Places]:
+        def place(view: View) -> tuple[Array, int]:
+            array = np.ndarray(self.shapes[view], view.buffer.dtype, context.arena, self.offsets[view.buffer])
+            return array, self.registers.get(view, 0)
+
+        program = self.executor.code.program
+        places = context.places[self] = list(map(place, program.inputs)), list(map(place, program.outputs))
+        return places
 
     @staticmethod
     def _can_read_in_place(array: Array) -> bool:

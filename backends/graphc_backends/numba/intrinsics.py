@@ -34,8 +34,8 @@ def _pointer(builder: Any, address: Any) -> Any:
 
 
 def _call(builder: Any, function: Any, *words: Any) -> Any:
-    builder.call(builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [_WORD] * len(words)).as_pointer()), words)
-    return _WORD(0)
+    """Arguments and the result travel in registers, so this also suits a function with fewer, or with no result."""
+    return builder.call(builder.inttoptr(function, ir.FunctionType(_WORD, [_WORD] * len(words)).as_pointer()), words)
 
 
 def _llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphc.graph import sizes
-from graphc.program.arguments import Argument
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Loop, Product
 from graphc_backends.numba import costs, opcodes, partials
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
 
 _PAGE = 4096  # a gap this wide keeps one core's prefetcher from taking lines that another is writing
+_SCALAR_STEP = 1000  # cycles, at most: a step of a scalar loop waits for the one before, which `costs` ignores
+_HOST_CALL = 250_000  # cycles. It may take any time, so the scheduler should look at the clock after a few.
 
 
 class PlanWriter:
@@ -123,7 +124,8 @@ class PlanWriter:
                     with self.out.repeated(item):
                         self.items(item.body, rows)
                 case Loop() if item in self.code.routines:
-                    self.out.call(item.body[0], *self.routine(item))
+                    function, words, steps = self.routine(item)
+                    self.out.call(item.body[0], function, words, steps, steps * _SCALAR_STEP)
                 case Loop():
                     with self.out.repeated(item):
                         self.phases(self.code.phases.inside[item])
@@ -132,24 +134,24 @@ class PlanWriter:
                     self.kernel(item, self.products.multiply(item, threads), rows, math.inf)
                 case HostCall():
                     callback = self.code.callbacks[item]
-                    self.out.call(item, callback.address, callback.words, 1)
+                    self.out.call(item, callback.address, callback.words, 1, _HOST_CALL)
                 case _:
                     self.kernel(item, self.routine(item), rows, self.threads)
 
     def kernel(self, kernel: Item, invocation: Invocation, rows: int | None, most_tasks: float) -> None:
         function, words, units = invocation
         if rows is not None:
-            self.out.call(kernel, function, words, units // rows)
+            self.out.call(kernel, function, words, units // rows, self.cycles([kernel]))
             return
         grain = 16 if units > 256 * self.threads else 1  # threads should not share a cache line
-        tasks = costs.task_count(self.cycles([kernel]), self.threads, int(min(units // grain, most_tasks)))
-        self.spread(kernel, function, words, units, grain, tasks)
+        work = self.cycles([kernel])
+        tasks = costs.task_count(work, self.threads, int(min(units // grain, most_tasks)))
+        self.spread(kernel, invocation, work, grain, tasks)
 
-    def spread(
-        self, owner: object, function: int, words: Sequence[Argument], units: int, grain: int, tasks: int
-    ) -> None:
+    def spread(self, owner: object, invocation: Invocation, work: int, grain: int, tasks: int) -> None:
+        function, words, units = invocation
         with self.out.shared(units, grain, tasks, self.threads):
-            self.out.call(owner, function, words, 1 if tasks > 1 else units)
+            self.out.call(owner, function, words, 1 if tasks > 1 else units, work)
 
     def routine(self, kernel: Item) -> Invocation:
         routine = self.code.routines[kernel]
@@ -158,4 +160,4 @@ class PlanWriter:
     def pack(self, pack: Pack) -> None:
         function, words, panels = self.products.pack(pack)
         work = self.value(sizes.product(pack.source.shape)) // 4
-        self.spread(pack, function, words, panels, 1, min(panels, costs.useful_threads(work, self.threads)))
+        self.spread(pack, (function, words, panels), work, 1, min(panels, costs.useful_threads(work, self.threads)))

@@ -4,17 +4,18 @@ import ctypes
 import functools
 import os
 import threading
+import time
 from importlib import util
 from pathlib import Path
 
-import numpy as np
-
-from graphc.graph.dtypes import INT64, Array
+from graphc.graph.dtypes import INT64
 from graphc.graph.variable import aligned_empty
 from graphc.runtime import cores
 from graphc_backends.numba import opcodes
 from graphc_backends.numba.native import Library
 from graphc_kernels.cpu.products import SCRATCH_BYTES
+
+WORKSPACE_WORDS = opcodes.SCRATCH + SCRATCH_BYTES // 8
 
 
 def thread_count(wanted: int | None) -> int:
@@ -49,31 +50,33 @@ def _held_lock() -> int:
 
 
 class Pool:
-    """Calls take turns, under the variables' lock, so one pool serves all functions."""
+    """It serves all functions, one phase at a time. `threads` counts its workers and a caller."""
 
     def __init__(self) -> None:
         self.words = aligned_empty((opcodes.FIRST_THREAD + opcodes.MAX_THREADS * opcodes.THREAD_WORDS,), INT64)
         self.words[:] = 0
-        for place, name in (
-            (opcodes.ACQUIRE, "PyThread_acquire_lock_timed"),
-            (opcodes.RELEASE, "PyThread_release_lock"),
-        ):
+        for place, name in enumerate(opcodes.C_FUNCTIONS):
             self.words[place] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+        self.words[opcodes.MAIN_THREAD] = ctypes.c_int64(threading.main_thread().ident or 0).value
+        self.words[opcodes.CLOCK_ID] = time.CLOCK_MONOTONIC
+        self.words[opcodes.FIRST_THREAD + opcodes.LOCK] = _held_lock()
         self.address: int = self.words.ctypes.data
-        self.enter = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(_scheduler().address("enter"))
-        self.workspaces: list[Array] = []
-        self.grow(1)
-        self.registers = self.workspaces[0].data
+        self.enter = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_scheduler().address("enter"))
+        self.threads = 1
+        self._growing = threading.RLock()
         _keep_for_ever(self)
 
     def grow(self, threads: int) -> None:
-        for thread in range(len(self.workspaces), threads):
-            self.workspaces.append(aligned_empty((opcodes.SCRATCH + SCRATCH_BYTES // 8,), np.dtype(np.int64)))
-            block = self.words[opcodes.FIRST_THREAD + thread * opcodes.THREAD_WORDS :]
-            block[opcodes.LOCK], block[opcodes.WORKSPACE] = _held_lock(), self.workspaces[thread].ctypes.data
-            if thread:
-                name = f"graphc-worker-{thread}"
-                threading.Thread(target=self.enter, args=(self.address, 0, thread), name=name, daemon=True).start()
+        """Start workers. A phase does not need them all: the others take a missing one's tasks."""
+        with self._growing:
+            while (thread := self.threads) < threads:
+                self.threads += 1
+                workspace = aligned_empty((WORKSPACE_WORDS,), INT64)
+                workspace[opcodes.THREAD] = thread
+                _keep_for_ever(workspace)
+                self.words[opcodes.FIRST_THREAD + thread * opcodes.THREAD_WORDS + opcodes.LOCK] = _held_lock()
+                arguments = self.address, 0, workspace.ctypes.data
+                threading.Thread(target=self.enter, args=arguments, name=f"graphc-worker-{thread}", daemon=True).start()
 
 
 @functools.cache

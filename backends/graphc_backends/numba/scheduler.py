@@ -2,7 +2,11 @@
 
 The caller runs the plan, and hands out each parallel phase as tasks. A thread takes its own tasks first,
 for the sake of its cache, and then other threads'. Nobody waits for a thread that has taken none, so a busy
-machine only slows a step down by what it takes away. Tasks' bounds depend on the plan alone.
+machine only slows a step down by what it takes away. Tasks' bounds depend on the plan alone, so a caller that
+finds the pool busy does all the tasks itself, and gets the same bits.
+
+Each thread counts down the estimated cycles of its work. When they run out it polls: it stops if the call has
+failed, and the main thread lets Python handle signals. A short call never gets that far.
 
 This module is imported only when the cache lacks its object code.
 """
@@ -14,11 +18,15 @@ from typing import Any, TypeVar, cast
 import numba
 
 from graphc_backends.numba import intrinsics as native
-from graphc_backends.numba import opcodes
+from graphc_backends.numba import opcodes as op
 
 _SPINS = 20_000  # a few hundred microseconds, which outlasts the Python between two steps
 _NAP_MICROSECONDS = 50
-_BLOCK = 8 * opcodes.THREAD_WORDS
+_POLL_CYCLES = 1_000_000  # a reading of the clock costs a hundred
+_STEP_CYCLES = 1_000  # counted for each step of a loop, so that one with no work to speak of polls too
+_SIGNAL_NANOSECONDS = 100_000_000  # taking the GIL from a busy thread costs 5 ms, so not much more often
+_BLOCK = 8 * op.THREAD_WORDS
+_STOPPED = -1  # in place of a position: the call has failed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,88 +51,159 @@ def _inlined(function: F) -> F:
     return _jit(function, inline="always")
 
 
+@_inlined
+def _status(workspace: int) -> int:
+    status: int = native.atomic_load(native.words_at(workspace)[op.CALLER] + 8 * op.STATUS)
+    return status
+
+
+@_compiled
+def _run_python(workspace: int, function: int) -> int:
+    """Call a Python object, or for 0 the handlers of pending signals. An exception fails the call.
+
+    A ctypes callback would not do: it swallows the KeyboardInterrupt that is raised as its function starts.
+    """
+    own = native.words_at(workspace)
+    c = native.words_at(own[op.POOL])
+    native.set_float_mode(own[op.CALLER_MODE])
+    gil = native.call(c[op.TAKE_GIL], 0, 0, 0, 0)
+    if function:
+        native.call(c[op.DECREF], native.call(c[op.CALL_OBJECT], function, own[op.CALL_WORDS_ARRAY], 0, 0), 0, 0, 0)
+    else:
+        native.call(c[op.CHECK_SIGNALS], 0, 0, 0, 0)
+    if native.call(c[op.ERROR_OCCURRED], 0, 0, 0, 0):
+        exception = workspace + 8 * op.EXCEPTION
+        native.call(c[op.FETCH_ERROR], exception, exception + 8, exception + 16, 0)
+        native.publish(workspace + 8 * op.STATUS, op.RAISED)
+    native.call(c[op.DROP_GIL], gil, 0, 0, 0)
+    native.set_float_mode(native.STEP_MODE)
+    return 0
+
+
+@_compiled
+def _poll(workspace: int) -> int:
+    """Run signal handlers if they are due, and give the call's status."""
+    own = native.words_at(workspace)
+    if own[op.DEADLINE] != op.NEVER and not _status(workspace):
+        pool = native.words_at(own[op.POOL])
+        native.call(pool[op.GET_TIME], pool[op.CLOCK_ID], workspace + 8 * op.SECONDS, 0, 0)
+        now, deadline = own[op.SECONDS] * 1_000_000_000 + own[op.NANOSECONDS], own[op.DEADLINE]
+        if now >= deadline:
+            own[op.DEADLINE] = now + _SIGNAL_NANOSECONDS
+            if deadline and native.call(pool[op.THREAD_ID], 0, 0, 0, 0) == pool[op.MAIN_THREAD]:
+                _run_python(workspace, 0)
+    return _status(workspace)
+
+
+@_inlined
+def _load_arguments(instruction: int, workspace: int) -> int:
+    """Write an instruction's arguments, patched, to the workspace, and give its length."""
+    fields, own = native.words_at(instruction), native.words_at(workspace)
+    i, count, patches = 0, fields[op.ARGUMENT_COUNT], fields[op.PATCH_COUNT]
+    while i < count:
+        own[op.CALL_WORDS + i] = fields[op.CALL_LENGTH + i]
+        i += 1
+    length: int = op.CALL_LENGTH + count
+    while patches:
+        patch = native.words_at(instruction + 8 * length)
+        own[op.CALL_WORDS + patch[op.PATCHED]] += own[patch[op.REGISTER]] * patch[op.FACTOR]
+        length, patches = length + op.PATCH_LENGTH, patches - 1
+    return length
+
+
+@_inlined
+def _invoke(instruction: int, workspace: int, first: int, last: int) -> int:
+    """Call an instruction's function on a range of units."""
+    fields = native.words_at(instruction)
+    kind, function, timer = fields[0], fields[op.FUNCTION], fields[op.TIMER]
+    started = native.clock() if timer else 0
+    if kind == op.CALL_PYTHON:
+        _run_python(workspace, function)
+    else:
+        if kind == op.CALL_BACK:
+            native.set_float_mode(native.words_at(workspace)[op.CALLER_MODE])
+        native.call(function, workspace + 8 * op.CALL_WORDS, first, last, workspace + 8 * op.SCRATCH)
+        if kind == op.CALL_BACK:
+            native.set_float_mode(native.STEP_MODE)
+    if timer:
+        native.atomic_add(timer, native.clock() - started)
+    return 0
+
+
 @_compiled
 def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> int:
-    """Run instructions up to a STOP or a PHASE, and give its position."""
-    code, registers = native.words_at(plan), native.words_at(workspace)
+    """Run instructions on a range of rows, up to a STOP or a PHASE, and give its position."""
+    own, done = native.words_at(workspace), 0  # `done` counts the units of a call that goes slice by slice
     while True:
-        kind = code[position]
-        if kind >= opcodes.CALL:
-            units, timer, count, patches = (
-                code[position + 2],
-                code[position + 3],
-                code[position + 4],
-                code[position + 5],
-            )
-            function, position = code[position + 1], position + 6
-            i = 0
-            while i < count:
-                registers[opcodes.CALL_WORDS + i] = code[position + i]
-                i += 1
-            position += count
-            while patches:
-                registers[opcodes.CALL_WORDS + code[position]] += registers[code[position + 1]] * code[position + 2]
-                position, patches = position + 3, patches - 1
-            if kind == opcodes.LEAVE:
-                position = position if native.words_at(registers[opcodes.CALL_WORDS])[0] & 0xFF else function
+        if own[op.BUDGET] < 0:
+            own[op.BUDGET] = _POLL_CYCLES
+            if _poll(workspace):
+                return _STOPPED
+        fields = native.words_at(plan + 8 * position)
+        kind = fields[0]
+        if kind >= op.CALL:
+            following = position + _load_arguments(plan + 8 * position, workspace)
+            if kind == op.LEAVE:
+                position = following if native.words_at(own[op.CALL_WORDS])[0] & 0xFF else fields[op.FUNCTION]
                 continue
-            if kind == opcodes.CALL_BACK:
-                native.set_float_mode(registers[opcodes.CALLER_MODE])
-            started = native.clock() if timer else 0
-            native.call(
-                function,
-                workspace + 8 * opcodes.CALL_WORDS,
-                begin * units,
-                end * units,
-                workspace + 8 * opcodes.SCRATCH,
-            )
-            if kind == opcodes.CALL_BACK:
-                native.set_float_mode(native.STEP_MODE)
-            if timer:
-                native.atomic_add(timer, native.clock() - started)
-        elif kind == opcodes.LOOP or (kind == opcodes.REPEAT and registers[code[position + 1]] != code[position + 2]):
-            register = code[position + 1]
-            step = code[position + 2] if kind == opcodes.LOOP else registers[register] + code[position + 3]
-            registers[register], registers[register + 1] = step, step & 1
-            position = position + 3 if kind == opcodes.LOOP else code[position + 4]
-        elif kind == opcodes.REPEAT:
-            position += 5
-        elif kind == opcodes.GATE and not native.atomic_load(code[position + 1]):
-            position += 2
+            if kind != op.CALL and _status(workspace):
+                return _STOPPED
+            first, last = begin * fields[op.UNITS] + done, end * fields[op.UNITS]
+            is_last = last - first <= fields[op.SLICE]
+            _invoke(plan + 8 * position, workspace, first, last if is_last else first + fields[op.SLICE])
+            own[op.BUDGET] -= fields[op.CYCLES]
+            position, done = (following, 0) if is_last else (position, done + fields[op.SLICE])
+        elif kind == op.LOOP or (kind == op.REPEAT and own[fields[op.COUNTER]] != fields[op.LAST_STEP]):
+            counter = fields[op.COUNTER]
+            step = fields[op.FIRST_STEP] if kind == op.LOOP else own[counter] + fields[op.INCREMENT]
+            own[counter], own[counter + 1] = step, step & 1
+            own[op.BUDGET] -= _STEP_CYCLES
+            position = position + op.LOOP_LENGTH if kind == op.LOOP else fields[op.BODY]
+        elif kind == op.REPEAT:
+            position += op.REPEAT_LENGTH
+        elif kind == op.GATE and not _status(workspace):
+            own[op.DEADLINE], position = op.NEVER, position + 1
         else:
             return position
 
 
 @_compiled
-def _work(blocks: int, thread: int) -> int:
+def _run_task(plan: int, position: int, workspace: int, thread: int, task: int) -> int:
+    phase, own = native.words_at(plan + 8 * position), native.words_at(workspace)
+    rows, grain, tasks = phase[op.ROWS], phase[op.GRAIN], phase[op.TASKS]
+    grains = (rows + grain - 1) // grain
+    begin, end = grains * task // tasks * grain, grains * (task + 1) // tasks * grain
+    own[op.THREAD], own[op.BEGIN] = thread, begin
+    if _status(workspace):
+        return _STOPPED
+    return _advance(plan, position + op.PHASE_LENGTH, workspace, begin, end if end < rows else rows)
+
+
+@_compiled
+def _work(pool: int, thread: int, workspace: int) -> int:
     """Do tasks until there are none to take. A phase is only read once a task of it is held.
 
     A slow thread may find that the next phase has begun. That has private buffers only for its own threads.
     """
-    own = native.words_at(blocks + thread * _BLOCK)
-    registers = native.words_at(own[opcodes.WORKSPACE])
-    published = native.words_at(native.words_at(blocks)[opcodes.WORKSPACE] + 8 * opcodes.PUBLISHED)
+    blocks, published = pool + 8 * op.FIRST_THREAD, native.words_at(pool + 8 * op.PUBLISHED)
+    counter = blocks + thread * _BLOCK + 8 * op.DONE
     owner, misses = thread, 0
     while True:
         block = blocks + owner * _BLOCK
-        offer = native.atomic_load(block + 8 * opcodes.OFFER)
-        threads, left = offer // opcodes.SEATS, offer % opcodes.SEATS
+        offer = native.atomic_load(block + 8 * op.OFFER)
+        threads, left = offer // op.OFFER_BASE, offer % op.OFFER_BASE
         if thread >= threads or misses >= threads:
             return 0
         if not left:
             owner, misses = (owner + 1) % threads, misses + 1
-        elif native.replace(block + 8 * opcodes.OFFER, offer, offer - 1):
-            plan, position = native.words_at(block)[opcodes.PLAN], native.words_at(block)[opcodes.POSITION]
-            phase, i = native.words_at(plan + 8 * position), 0
-            rows, grain, tasks = phase[1], phase[2], phase[3]
-            task, grains = tasks * (owner + 1) // threads - left, (rows + grain - 1) // grain
-            while i < opcodes.REGISTERS and thread:
-                registers[i] = published[i]
+        elif native.replace(block + 8 * op.OFFER, offer, offer - 1):
+            plan, position, i = native.words_at(block)[op.PLAN], native.words_at(block)[op.POSITION], 0
+            while i < op.REGISTERS and thread:
+                native.words_at(workspace)[i] = published[i]
                 i += 1
-            begin, end = grains * task // tasks * grain, grains * (task + 1) // tasks * grain
-            registers[opcodes.THREAD], registers[opcodes.BEGIN] = thread, begin
-            _advance(plan, position + 6, own[opcodes.WORKSPACE], begin, end if end < rows else rows)
-            native.publish(blocks + thread * _BLOCK + 8 * opcodes.DONE, own[opcodes.DONE] + 1)
+            task = native.words_at(plan + 8 * position)[op.TASKS] * (owner + 1) // threads - left
+            _run_task(plan, position, workspace, thread, task)
+            native.publish(counter, native.words_at(counter)[0] + 1)
 
 
 @_inlined
@@ -132,83 +211,103 @@ def _done(blocks: int, threads: int) -> int:
     total = 0
     while threads:
         threads -= 1
-        total += native.atomic_load(blocks + threads * _BLOCK + 8 * opcodes.DONE)
+        total += native.atomic_load(blocks + threads * _BLOCK + 8 * op.DONE)
     return total
 
 
 @_inlined
-def _offer(pool: int, plan: int, position: int) -> int:
+def _offer(pool: int, plan: int, position: int, workspace: int) -> int:
     """Hand out the tasks of a phase. No store waits for another, so all their cache lines travel at once."""
-    blocks, phase = pool + 8 * opcodes.FIRST_THREAD, native.words_at(plan + 8 * position)
-    tasks, threads, registers = phase[3], phase[4], native.words_at(native.words_at(blocks)[opcodes.WORKSPACE])
+    blocks, phase = pool + 8 * op.FIRST_THREAD, native.words_at(plan + 8 * position)
+    registers, published = native.words_at(workspace), native.words_at(pool + 8 * op.PUBLISHED)
+    tasks, threads = phase[op.TASKS], phase[op.THREADS]
     i, thread = 0, threads
-    while i < opcodes.REGISTERS:  # writing only what has changed leaves the rest in the workers' caches
-        if registers[opcodes.PUBLISHED + i] != registers[i] and i != opcodes.BEGIN:
-            registers[opcodes.PUBLISHED + i] = registers[i]
+    while i < op.REGISTERS:  # writing only what has changed leaves the rest in the workers' caches
+        if published[i] != registers[i] and i != op.BEGIN:
+            published[i] = registers[i]
         i += 1
     while thread:
         thread -= 1
         block, share = blocks + thread * _BLOCK, tasks * (thread + 1) // threads - tasks * thread // threads
-        native.words_at(block)[opcodes.PLAN], native.words_at(block)[opcodes.POSITION] = plan, position
-        native.publish(block + 8 * opcodes.OFFER, threads * opcodes.SEATS + share)
+        native.words_at(block)[op.PLAN], native.words_at(block)[op.POSITION] = plan, position
+        native.publish(block + 8 * op.OFFER, threads * op.OFFER_BASE + share)
     native.fence()
     while thread < threads:
         block = blocks + thread * _BLOCK
-        if native.atomic_load(block + 8 * opcodes.ASLEEP) and native.atomic_swap(block + 8 * opcodes.ASLEEP, 0):
-            native.call(native.words_at(pool)[opcodes.RELEASE], native.words_at(block)[opcodes.LOCK], 0, 0, 0)
+        if native.atomic_load(block + 8 * op.ASLEEP) and native.atomic_swap(block + 8 * op.ASLEEP, 0):
+            native.call(native.words_at(pool)[op.RELEASE], native.words_at(block)[op.LOCK], 0, 0, 0)
         thread += 1
     return 0
 
 
 @_inlined
-def _run(pool: int, plan: int) -> int:
-    blocks, code = pool + 8 * opcodes.FIRST_THREAD, native.words_at(plan)
-    own = native.words_at(blocks)
-    position = _advance(plan, 0, own[opcodes.WORKSPACE], 0, 1)
-    while code[position] == opcodes.PHASE:
-        threads, spins = code[position + 4], 0
-        goal = _done(blocks, threads) + code[position + 3]
-        _offer(pool, plan, position)
-        _work(blocks, 0)
-        while _done(blocks, threads) != goal:
-            spins += 1 + native.pause()
-            if spins > _SPINS:  # the other thread may be waiting for this very core
-                native.call(native.words_at(pool)[opcodes.ACQUIRE], own[opcodes.LOCK], _NAP_MICROSECONDS, 0, 0)
-        position = _advance(plan, code[position + 5], own[opcodes.WORKSPACE], 0, 1)
+def _run_phase(pool: int, plan: int, position: int, workspace: int) -> int:
+    """With the workers, or alone if another call has them."""
+    blocks, phase = pool + 8 * op.FIRST_THREAD, native.words_at(plan + 8 * position)
+    if not native.replace(pool + 8 * op.BUSY, 0, 1):
+        task = 0
+        while task < phase[op.TASKS]:
+            _run_task(plan, position, workspace, 0, task)
+            task += 1
+        return 0
+    goal, spins = _done(blocks, phase[op.THREADS]) + phase[op.TASKS], 0
+    _offer(pool, plan, position, workspace)
+    _work(pool, 0, workspace)
+    while _done(blocks, phase[op.THREADS]) != goal:
+        spins += 1 + native.pause()
+        if spins > _SPINS:  # the other thread may be waiting for this very core
+            native.call(native.words_at(pool)[op.ACQUIRE], native.words_at(blocks)[op.LOCK], _NAP_MICROSECONDS, 0, 0)
+            _poll(workspace)
+    native.publish(pool + 8 * op.BUSY, 0)
     return 0
 
 
 @_inlined
-def _serve(pool: int, thread: int) -> int:
-    blocks, spins = pool + 8 * opcodes.FIRST_THREAD, 0
-    block = blocks + thread * _BLOCK
+def _run(pool: int, plan: int, workspace: int, mode: int) -> int:
+    """After a failure, a phase may have left its results unwritten, so nothing may go on to read them."""
+    own, position = native.words_at(workspace), 0
+    own[op.POOL], own[op.CALLER_MODE], own[op.STATUS] = pool, mode, 0
+    own[op.BUDGET], own[op.DEADLINE] = _POLL_CYCLES, 0
+    while not _status(workspace):
+        position = _advance(plan, position, workspace, 0, 1)
+        if position == _STOPPED or native.words_at(plan)[position] != op.PHASE:
+            break
+        _run_phase(pool, plan, position, workspace)
+        position = native.words_at(plan)[position + op.PHASE_END]
+    return _status(workspace)
+
+
+@_inlined
+def _serve(pool: int, thread: int, workspace: int) -> int:
+    block, spins = pool + 8 * op.FIRST_THREAD + thread * _BLOCK, 0
+    native.words_at(workspace)[op.BUDGET], native.words_at(workspace)[op.DEADLINE] = 0, op.NEVER
     while spins >= 0:
-        if native.atomic_load(block + 8 * opcodes.OFFER) % opcodes.SEATS:
-            spins = _work(blocks, thread)
+        if native.atomic_load(block + 8 * op.OFFER) % op.OFFER_BASE:
+            spins = _work(pool, thread, workspace)
         elif spins < _SPINS:
             spins += 1 + native.pause()
         else:
-            spins = native.atomic_swap(block + 8 * opcodes.ASLEEP, 1)
+            spins = native.atomic_swap(block + 8 * op.ASLEEP, 1)
             # If work came meanwhile, take the flag back; if the caller was quicker, take its wake-up.
-            idle = not native.atomic_load(block + 8 * opcodes.OFFER) % opcodes.SEATS
-            if idle or not native.atomic_swap(block + 8 * opcodes.ASLEEP, 0):
-                native.call(native.words_at(pool)[opcodes.ACQUIRE], native.words_at(block)[opcodes.LOCK], -1, 0, 0)
+            idle = not native.atomic_load(block + 8 * op.OFFER) % op.OFFER_BASE
+            if idle or not native.atomic_swap(block + 8 * op.ASLEEP, 0):
+                native.call(native.words_at(pool)[op.ACQUIRE], native.words_at(block)[op.LOCK], -1, 0, 0)
     return 0
 
 
-def _enter(pool: int, plan: int, thread: int) -> None:
+def _enter(pool: int, plan: int, workspace: int) -> int:
     mode = native.get_float_mode()
     native.set_float_mode(native.STEP_MODE)
-    if thread:
-        _serve(pool, thread)
+    if plan:
+        status = _run(pool, plan, workspace, mode)
     else:
-        native.words_at(native.words_at(pool)[opcodes.FIRST_THREAD + opcodes.WORKSPACE])[opcodes.CALLER_MODE] = mode
-        _run(pool, plan)
+        status = _serve(pool, native.words_at(workspace)[op.THREAD], workspace)
     native.set_float_mode(mode)
+    return status
 
 
 def module() -> str:
-    """IR that exports `enter(pool, plan, thread)`. Thread 0 runs the plan; any other serves for ever."""
-    entry = numba.cfunc(numba.void(numba.int64, numba.int64, numba.int64), error_model="numpy", _nrt=False)(_enter)
+    """IR that exports `enter(pool, plan, workspace)`, which gives the status. With no plan, it serves for ever."""
+    entry = numba.cfunc(numba.int64(numba.int64, numba.int64, numba.int64), error_model="numpy", _nrt=False)(_enter)
     text = re.sub(rf'@"?{re.escape(entry.native_name)}"?', "@$.enter", entry.inspect_llvm())
     return text.replace("define linkonce_odr", "define internal")

@@ -108,5 +108,5 @@ def _add_variables(b: Builder, nodes: Sequence[Tensor]) -> None:
     size = sum(each.host.nbytes for each in variables.values())
     if size > onnx.checker.MAXIMUM_PROTOBUF:
         raise GraphcError(f"cannot export {size / 2**30:.1f} GiB of variables: one ONNX file holds less than 2 GiB")
-    with variable.lock:
-        b.values.update({each: b.initializer(each.current(), name) for name, each in variables.items()})
+    arrays = variable.read_together(variables.values())
+    b.values.update({each: b.initializer(arrays[each], name) for name, each in variables.items()})

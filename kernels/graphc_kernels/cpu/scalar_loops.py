@@ -1,5 +1,6 @@
 """Loops of scalar work, such as a running sum. A call for each step would take ten times as long as the step."""
 
+from graphc.graph.sizes import Dim
 from graphc.program.program import Loop, RowKernel
 from graphc.program.sweeps import Load, Sweep
 from graphc_kernels.cpu.ir import Cell, Value
@@ -15,8 +16,11 @@ def is_scalar(loop: Loop) -> bool:
     return False
 
 
-def write_loop(words: KernelArgs, target: Target, loop: Loop) -> int:
-    """All steps, as one unit of work. What a step leaves for the next is stored as usual, but read from a register."""
+def write_loop(words: KernelArgs, target: Target, loop: Loop) -> Dim:
+    """The units of work are the steps, which must be run in order, so a long loop can stop between two ranges.
+
+    What a step leaves for the next is stored as usual, but read from a register.
+    """
     f, length, (sweep,) = words.function, words.size(loop.length), loop.body[0].sweeps
 
     def writer_at(count: Value) -> SweepWriter:
@@ -24,16 +28,17 @@ def write_loop(words: KernelArgs, target: Target, loop: Loop) -> int:
         words.counters = {loop.step: step, loop.parity: step & 1}
         return SweepWriter(words, target, sweep, [])
 
-    first = writer_at(words.size(0))
+    _, begin, end, _ = f.parameters
+    first = writer_at(begin)
     passed = _passed_on(loop, first.sweep)
     cells = {position: Cell(first.compute(first.sweep.ops[position])) for position in passed}
-    with f.loop(0, length) as count:
+    with f.loop(begin, end) as count:
         writer = writer_at(count)
         writer.values = {position: cell.get() for position, cell in cells.items()}
         writer.write()
         for position, cell in cells.items():
             cell.set(writer.values[passed[position]])
-    return 1
+    return loop.length
 
 
 def _passed_on(loop: Loop, sweep: Sweep) -> dict[int, int]:
