@@ -97,7 +97,7 @@ def train(
 
 
 def _typed_settings(context: typer.Context) -> dict[str, Any]:
-    """Only what the user typed, since a saved run supplies its own defaults."""
+    """The settings that the user typed and no others, since a saved run supplies its own defaults."""
     sources = {field.name: context.get_parameter_source(field.name) for field in dataclasses.fields(Settings)}
     return {name: context.params[name] for name, source in sources.items() if source and source.name != "DEFAULT"}
 

@@ -35,7 +35,7 @@ class _Output:
 
 
 class Display:
-    """Drawing happens between steps and seldom, so that no thread competes with the step for a core."""
+    """Training's progress on the terminal. It redraws seldom, between steps, so no thread competes for a core."""
 
     def __init__(self, quiet: bool) -> None:
         from rich import console, progress

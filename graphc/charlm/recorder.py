@@ -20,7 +20,7 @@ from graphc.errors import GraphcError
 
 
 class Recorder:
-    """Writes in an order that leaves one run, which loads and resumes, whenever the process is killed."""
+    """Writes a run's checkpoints and metrics, in an order that leaves a run that resumes after any kill."""
 
     def __init__(
         self, directory: Path, model: Model, state: Mapping[str, gx.Variable], facts: Mapping[str, Any]

@@ -64,7 +64,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        """Raises unless the file is a checkpoint whose weights can be used."""
+        """Read a file's description. It must be a checkpoint whose weights can be used."""
         found = gx.load(path, {}, strict=False)
         version = found.get("charlm_format", FORMAT)
         if version != FORMAT:

@@ -32,7 +32,7 @@ def require_at_least(least: int, **values: int | None) -> None:
 
 @dataclass(frozen=True)
 class Settings:
-    """Fixed for the whole of a run. When to stop is not among them, so a run can go on for longer."""
+    """The model's and the optimizer's options, fixed for a run. When to stop is not one, so a run can be extended."""
 
     cell: str = "lstm"
     layers: int = 2

@@ -50,5 +50,5 @@ class TrainingStep:
         return signalled
 
     def settle(self) -> dict[str, Any]:
-        """Make the model and `state` fit to be scored and saved. Returns further metrics."""
+        """Bring the model and `state` up to date, to be scored and saved. Returns further metrics."""
         return {}

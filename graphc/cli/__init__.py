@@ -44,7 +44,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try to write it again at exit, print that failure and change the exit status."""
+    """Discard output that cannot be written. Python would retry at exit, and change the exit status."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -127,7 +127,7 @@ class Blaming(evaluate.Evaluation):
         return number
 
     def _steps(self) -> tuple[int, ...]:
-        """As the user counts them. A checkpoint is a loop too: of one step, or over chunks of the loop inside."""
+        """The steps as the user counts them. A checkpoint is a loop too: of one step, or over chunks of a loop."""
         steps, chunk = [], 0
         for each in self._loops:
             step = chunk * sizes.evaluate(each.loop.length, self.bound) + each.step

@@ -44,7 +44,7 @@ def user_line() -> Source:
 
 
 def _is_library(file: str) -> bool:
-    """functools counts too, since a `cached_property` puts its frame between two of ours."""
+    """Whether a file is not the user's. Nor is functools, whose `cached_property` runs between two of our frames."""
     return (file.startswith(_PACKAGE) and not file.startswith(_APPLICATIONS)) or file == functools.__file__
 
 

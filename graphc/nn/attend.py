@@ -92,7 +92,7 @@ def _quarantined(inputs: list[Tensor], mask: Any, causal: bool) -> tuple[list[Te
 
 
 def _marked(y: Tensor, nans: Tensor | None) -> Tensor:
-    """Unlike `where`, a sum lets the NaN that a loss makes of these rows come back in the gradient."""
+    """Mark the bad rows with NaN by adding it: `where` would keep a loss's NaN out of the gradient."""
     return y if nans is None else y + nans
 
 

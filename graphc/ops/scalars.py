@@ -71,7 +71,7 @@ def _integer(wrapped: Tensor, estimate: Tensor) -> WeakScalar:
 
 
 def _as_integer(value: Size | WeakScalar, wraps: bool) -> Tensor:
-    """As an ordinary tensor. An op that `wraps` needs only the low bits, so it does without the check."""
+    """The integer as an ordinary tensor. An op that `wraps` needs only the low bits, so it skips the range check."""
     x = converted(value, None)
     x = x.plain if isinstance(x, WeakScalar) else x
     x = x.inputs[0] if wraps and x.op is CHECK else x

@@ -38,7 +38,7 @@ def after_uncaught_exception(end: Callable[[], None]) -> None:
 
 
 def watch_start() -> None:
-    """MPICH's mpiexec overlooks a rank that exits before it has started MPI, but not one that a signal ends."""
+    """Make a rank that fails before MPI starts die by a signal, since MPICH's mpiexec overlooks a plain exit."""
 
     def end() -> None:
         let_output_arrive()

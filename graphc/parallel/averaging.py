@@ -36,7 +36,7 @@ def is_built_in(batch: Batch, split: bool, weight: Tensor | None) -> bool:
 
 
 def require_harmless(split: Split, batch: Batch, weight: Tensor | None) -> None:
-    """In such a graph, refuse whatever can be seen to make the average differ from one process's result."""
+    """Refuse a graph in which averaging over shards visibly differs from one process's result."""
     layout = Layout(batch, split.nodes)
     reductions = [*filter(layout.reduces_rows, split.nodes)]
     fed_back = set(walk.nodes(filter(layout.is_sharded, downstream(split.nodes, reductions))))

@@ -106,7 +106,7 @@ class Backward:
         return product
 
     def _plan(self, outputs: list[Tensor], seeds: list[Tensor], wrt: list[Tensor]) -> _Plan:
-        """Requests that ask the same share a plan, so that `compile` still merges their backward passes."""
+        """A gradient request's plan. Equal requests share one, so `compile` still merges their backward passes."""
         is_plain = all(self._layout.is_sharded(x) or (x.op.kind == "leaf" and not x.free) for x in wrt)
         numbers = map(views.literal_value, seeds)
         key = is_plain, *map(id, outputs), *(id(x) if n is None else repr(n) for x, n in zip(seeds, numbers))

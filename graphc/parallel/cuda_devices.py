@@ -31,5 +31,5 @@ def to_host(array: Any) -> Array:
 
 
 def wait() -> None:
-    """MPI knows nothing of streams, so a buffer must be complete before it is handed over."""
+    """Synchronize the device. MPI knows nothing of streams, so a buffer must be complete before it is sent."""
     _cupy().cuda.Device().synchronize()

@@ -21,7 +21,10 @@ from graphc.runtime.signature import Signature, name_of
 
 
 class WholeBatch(InStep):
-    """Sums that only the outputs and updates read travel with the gradients. Others are exchanged where needed."""
+    """A step that gives one process's result on the whole batch.
+
+    Sums that only the outputs and updates read travel with the gradients. Others are exchanged where needed.
+    """
 
     def __init__(self, request: Request, split: ExactSplit, rounds: Rounds) -> None:
         super().__init__(request, split.step, split.gradients)

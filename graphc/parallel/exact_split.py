@@ -72,7 +72,7 @@ class ExactSplit:
         self._others = first_met([*(x for x in crossing if not is_gradient(x)), *self._scales], crosses)
 
     def _local_nodes(self) -> set[Tensor]:
-        """Those that hold rows, and the bodies of loops and requests for gradients that read them or exchange."""
+        """The nodes that hold rows, with the loop bodies and gradient requests that read them or communicate."""
         local: set[Tensor] = set()
         for node in walk.nodes(self._replicated):
             inherits = bool(node.free) or node.op in (LOOP, VJP) or node.op.kind == "tuple"

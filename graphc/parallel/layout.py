@@ -83,7 +83,7 @@ class Layout:
         return outer, self._inner[x]
 
     def _scopes_over_rows(self, nodes: Sequence[Tensor]) -> set[int]:
-        """Those of the loops over the rows, and of all that runs inside them. Outer scopes have lower numbers."""
+        """The scopes of the loops over the rows, and of all inside them. Outer scopes have lower numbers."""
         scopes = {scope_of(x) for x in nodes if self.is_row_step(x)}
         binders = [(node.op.binds(*node.inputs), node) for node in nodes if node.op.binds is not None]
         for scope, node in sorted(binders, key=lambda pair: pair[0]):

@@ -51,7 +51,9 @@ def with_reductions_exposed(graph: Sequence[Tensor], batch: Batch) -> list[Tenso
 
 
 class Partition:
-    """graph: the rewritten tensors.
+    """A graph rewritten to run on one rank's rows, with all-reduces where rows meet.
+
+    graph: the rewritten tensors.
     checks: scalars that raise unless the whole batch is large enough, as for batch norm. A shard need not be.
     scaled: see `Backward`.
     """

@@ -21,7 +21,9 @@ IDLE, LAST = -1, -2  # any other round goes by the checksum of its label
 
 
 class Rounds:
-    """place: how the step is named in errors.
+    """One rank's side of the collectives in a call.
+
+    place: how the step is named in errors.
     traffic: the bytes that this rank has sent in the current call.
     """
 

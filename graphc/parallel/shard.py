@@ -17,7 +17,9 @@ from graphc.primitives.leaves import IOTA, size_value
 
 
 class Shard:
-    """With `split`, each call feeds the whole batch's size and this rank's start. Without, the ranks exchange them."""
+    """One rank's rows of the batch, as the graph sees them.
+
+    With `split`, each call feeds the whole batch's size and this rank's start. Without, the ranks exchange them."""
 
     def __init__(self, batch: Batch, split: bool, rank: int, ranks: int, reducer: Reducer) -> None:
         self._batch, self._ranks, self._reducer = batch, ranks, reducer
@@ -40,7 +42,7 @@ class Shard:
 
     @functools.cached_property
     def _leads(self) -> Tensor:
-        """True in one rank. That need not be rank 0, since a rank without rows computes nothing."""
+        """A flag that is true on just one rank. It need not be rank 0, since a rank without rows computes nothing."""
         return self._rank == self.all_reduce(self._rank, "minimum")
 
     @functools.cached_property

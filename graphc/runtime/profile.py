@@ -31,7 +31,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Profile:
-    """It prints as two tables, by source line and by kernel, the slowest first.
+    """The time of one call. It prints as two tables, by source line and by kernel, the slowest first.
 
     `by_line` has the seconds of each line. A fused kernel's time is divided equally among the lines that it came from.
     """

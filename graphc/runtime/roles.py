@@ -53,7 +53,7 @@ class _Roles:
 
     @functools.cached_property
     def _roles(self) -> dict[Variable, tuple[int, int]]:
-        """By the losses alone where they read the variable, so that a new metric changes nothing."""
+        """Each variable's label and depth. Those that a loss reads go by the losses, so a new metric changes none."""
         nodes = walk.nodes(self._graph)
         requests = dict.fromkeys(node.inputs[0] for node in nodes if node.op is GRADIENT and not node.free)
         losses = [y for request in requests for y in request.inputs[: request.attrs["count"]]]
@@ -73,7 +73,7 @@ class _Verbatim(str):
 
 
 def _hashed_form(value: Any) -> Any:
-    """Saved files hold these hashes, so they must not depend on how sizes print."""
+    """An attribute with a size in its canonical text: saved files hold these hashes, so printing must not matter."""
     return _Verbatim(sizes.canonical(value)) if isinstance(value, sizes.Size) else value
 
 

@@ -172,7 +172,7 @@ def _encoded(metadata: Any) -> dict[str, str]:
 
 
 def _listed(value: Any) -> Any:
-    """NumPy's scalars and arrays, such as a loss that a step returned."""
+    """The JSON form of a NumPy scalar or array, such as a loss that a step returned."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"{value!r:.60} is not")
     return value.tolist()

@@ -33,7 +33,7 @@ def count_cores(threads: int | None) -> int:
 
 
 class Process:
-    """Starts importing at once. Each `send` of a method of `worker.Runner` is answered by one `receive`."""
+    """A worker process, started at once. Each `send` of a method of `worker.Runner` is answered by one `receive`."""
 
     def __init__(self, engine: Engine, cache: str, threads: int | None) -> None:
         self.name = engine.name

@@ -87,7 +87,7 @@ def _memory(field: str) -> int | None:
 
 
 def _wait_for_idle_threads(interval: float = 0.02, limit: float = 1.0) -> None:
-    """Thread pools spin for a while after their last task, which would slow the engine that is timed next."""
+    """Wait until this process's thread pools stop spinning, or they would slow the engine that is timed next."""
     for _ in range(round(limit / interval)):
         used = time.process_time()
         time.sleep(interval)

@@ -71,7 +71,7 @@ def _label(title: str, notes: Sequence[str]) -> str:
 
 
 class Canvas:
-    """Boxes go by any hashable key. An arrow may be added before its boxes."""
+    """A Graphviz graph under construction. Any hashable key names a box. An arrow may be added before its boxes."""
 
     def __init__(self) -> None:
         self._graphs = [graphviz.Digraph("graphc")]

@@ -85,7 +85,7 @@ def sources(tensor: Tensor) -> list[Variable]:
 
 
 def _is_opaque(item: Any) -> bool:
-    """Modules, classes and data frames; and graphc's objects that are not layers, such as optimizers and functions."""
+    """Whether the search skips it: a module, a class, a data frame, or an object of graphc's that is not a layer."""
     kind = type(item)
     if issubclass(kind, ModuleType | type) or (hasattr(kind, "__array__") and not issubclass(kind, np.ndarray)):
         return True
@@ -104,7 +104,7 @@ def _is_standard(kind: type) -> bool:
 
 
 def _items(item: Any) -> Members:
-    """Only of the standard containers: another may load or make its items on demand."""
+    """The items of a standard container. Other kinds are not read, since they may load their items on demand."""
     if isinstance(item, dict | UserDict | ChainMap | MappingProxyType):
         yield from (((key,), each) for key, each in item.items() if type(each) not in SCALARS)
         yield from ((("keys", i), key) for i, key in enumerate(item) if type(key) not in SCALARS)
