@@ -58,7 +58,8 @@ def _summary(step: OptimizedGraph, program: Program, notes: Mapping[Loop, str]) 
     if calls := [kernel for kernel in kernels(program.compute) if kernel.calls_host]:
         yield _at(_count(len(calls), "call") + " to Python", _sources(calls))
     held = sizes.total(map(_bytes, program.variables.values()))
-    yield f"products: about {_roughly(sizes.total(item.flops() for item in program.compute), 'FLOP')}"
+    if (flops := _flops(program)) != 0:
+        yield f"products: about {_roughly(flops, 'FLOP')}"
     yield f"memory: {_roughly(held, 'B')} of variables, and up to about {_roughly(_working_bytes(program), 'B')} a call"
 
 
@@ -116,6 +117,10 @@ def _count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
+def _flops(program: Program) -> Dim:
+    return sizes.total(item.flops() for item in program.compute)
+
+
 def _bytes(buffer: Buffer) -> Dim:
     return buffer.size * buffer.dtype.itemsize
 
@@ -152,7 +157,7 @@ def _listing(step: OptimizedGraph, program: Program) -> Iterator[str]:
     yield "outputs: " + ", ".join(map(printer.declared, program.outputs))
     fired = ", ".join(f"{name}={count}" for name, count in sorted(step.rewrites.items()))
     yield from textwrap.wrap(f"rewrites: {fired or 'none'}", 110, subsequent_indent="  ")
-    yield f"FLOPs in products: {sizes.total(item.flops() for item in program.compute)}"
+    yield f"FLOPs in products: {_flops(program)}"
     yield f"bytes, before any are reused: {_working_bytes(program)}"
 
 
