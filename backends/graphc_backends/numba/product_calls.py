@@ -53,7 +53,7 @@ class ProductCalls:
         addresses = Address.of(a), right, Address.of(product.out)
         a_strides, b_strides = ([stride * dtype.itemsize for stride in view.strides] for view in (a, b))
         (a_row, a_step), (b_step, b_column) = a_strides[-2:], b_strides[-2:]
-        sized = rows, a.shape[-1], columns, panel, int(method), self.backwards(product), height, width, len(batch)
+        sized = rows, a.shape[-1], columns, panel, int(method), height, width, len(batch)
         words: list[Argument] = [*Operands[Argument](*addresses, a_row, a_step, b_step, b_column, *sized)]
         words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
         return self.code.products(dtype).address("multiply"), words, units
@@ -72,13 +72,6 @@ class ProductCalls:
         if b.strides[-1] == 1 and self.value(b.shape[-1]) > tiling.columns:  # or else a tile reads it in order
             return Method.by_rows
         return Method.by_columns if b.strides[-2] == a.strides[-1] == 1 else Method.from_unpacked
-
-    def backwards(self, product: Product) -> Dim:
-        """A loop's only weights, if they outgrow the cache, are read to and fro: each step starts on what is in it."""
-        loop = self.code.loop_around.get(product)
-        if loop is None or len(loop.products()) > 1:
-            return 0
-        return sizes.named(loop.parity) if self.weight_bytes(product) > costs.CACHED_BYTES else 0
 
     def weight_bytes(self, product: Product) -> int:
         return self.value(sizes.product(product.b.shape)) * product.b.buffer.dtype.itemsize

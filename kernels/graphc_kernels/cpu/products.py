@@ -48,7 +48,6 @@ class Operands(NamedTuple, Generic[T]):
     columns: T
     panel: T
     method: T
-    backwards: T  # whether packed panels are taken from the last to the first
     task_rows: T
     task_columns: T
     batch_axes: T
@@ -96,19 +95,16 @@ def _from_packed(tiling: Tiling) -> Function:
     f, x, (a, b, c, rows, first, last, scratch) = _block_function()
     itemsize, group = tiling.dtype.itemsize, tiling.group
     block = rows.blocks_of(rows.blocks_of(ROW_BLOCK)).blocks_of(TILE_ROWS) * TILE_ROWS
-    c_row, final = x.columns * itemsize, last - 1 - (last - 1 - first) % x.panel
-    panel_bytes = x.panel * x.depth.blocks_of(group) * itemsize
+    c_row = x.columns * itemsize
     with f.loop(0, rows, block) as i, f.loop(0, x.depth, _OUTER_DEPTH) as top:
         count, deep = (rows - i).at_most(block), (x.depth - top).at_most(_OUTER_DEPTH)
         left, *strides = _left_operand(tiling, x, a + i * x.a_row + top * x.a_step, count, deep, scratch)
-        with f.loop(first, last, x.panel) as turn, f.loop(0, deep.blocks_of(group), DEPTH_BLOCK) as k:
-            j = f.select(x.backwards.differs(0), first + final - turn, turn)
+        with f.loop(first, last, x.panel) as j, f.loop(0, deep.blocks_of(group), DEPTH_BLOCK) as k:
             columns, steps = (last - j).at_most(x.panel), (deep.blocks_of(group) - k).at_most(DEPTH_BLOCK)
             pitch = tiling.pitch(columns)
             panel = b + j * x.depth.blocks_of(group) * itemsize + (top // group + k) * pitch
             out = c + i * c_row + j * itemsize, c_row, count, steps, columns, top + k
-            turns_back = x.backwards.differs(0) & (k + steps >= deep.blocks_of(group))
-            ahead = panel + f.select(turns_back, 0 - k * pitch - panel_bytes, steps * pitch)
+            ahead = panel + steps * pitch
             f.call("@panel", left + k * strides[1], *strides, panel, pitch, *out, ahead, 64, steps * 64)
     return f
 
