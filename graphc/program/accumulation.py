@@ -3,9 +3,7 @@
 from graphc.graph import sizes
 from graphc.graph.dtypes import FLOAT32, DType
 from graphc.graph.sizes import Dim
-
-_LONG_SCATTER = 2**16  # rows
-_LONGEST_NARROW_SCATTER = 2**20
+from graphc.program import tuning
 
 
 def widens(dtype: DType, combine: str, count: Dim, rows: Dim) -> Dim:
@@ -16,4 +14,4 @@ def widens(dtype: DType, combine: str, count: Dim, rows: Dim) -> Dim:
     """
     if (dtype, combine) != (FLOAT32, "add"):
         return 0
-    return sizes.reaches(count, min(max(sizes.typical(rows), _LONG_SCATTER), _LONGEST_NARROW_SCATTER))
+    return sizes.reaches(count, min(max(sizes.typical(rows), tuning.LONG_SCATTER), tuning.LONGEST_FLOAT32_SCATTER))

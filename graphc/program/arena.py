@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from graphc.graph.sizes import Dim
+from graphc.program import tuning
 from graphc.program.memory import Buffer
 from graphc.program.program import Item
-
-_ALIGNMENT = 256
 
 
 def buffers_of(items: Iterable[Item]) -> list[Buffer]:
@@ -43,7 +42,7 @@ class Lifetimes:
             for buffer in self.born.get(position, ()):
                 # Always some slack, so that buffers of equal size do not fall on the same cache sets.
                 size = (resized or {}).get(buffer) or value(buffer.size) * buffer.dtype.itemsize
-                taken[buffer] = (size // _ALIGNMENT + 1) * _ALIGNMENT
+                taken[buffer] = (size // tuning.ARENA_ALIGNMENT + 1) * tuning.ARENA_ALIGNMENT
                 offsets[buffer] = space.take(taken[buffer])
             for buffer in self.dead.get(position, ()):
                 space.release(offsets[buffer], taken[buffer])

@@ -7,12 +7,11 @@ from graphc.graph import walk
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives.elementwise import CHECK
+from graphc.program import tuning
 from graphc.program.emit import Emitter, temporary, with_a_last_axis
 from graphc.program.expressions import Expr, load, sweep_of
 from graphc.program.memory import Buffer, View
 from graphc.program.program import RowKernel
-
-_MAX_DEFERRED = 120  # ops in one kernel
 
 
 class _Group:
@@ -35,7 +34,7 @@ class Commit:
         self.deferred = _deferred(order, outputs)
         self.groups = self._grouped(order)
         for group in self.groups:
-            if len(group.nodes) > _MAX_DEFERRED:
+            if len(group.nodes) > tuning.MAX_COMMIT_OPS:
                 self.deferred -= set(group.nodes)
         self.groups = self._grouped(order)
         read = [*self.updates.values(), *(x for node in order if node in self.deferred for x in node.inputs)]

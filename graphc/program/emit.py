@@ -9,16 +9,12 @@ from graphc.graph.context import Source
 from graphc.graph.dtypes import FLOAT64, DType
 from graphc.graph.sizes import Shape
 from graphc.primitives.reductions import identity
+from graphc.program import tuning
 from graphc.program.accumulation import widens
 from graphc.program.expressions import Expr, cast, constant, load, scaled, sweep_of
 from graphc.program.fuse import Block
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, RowKernel
-
-_FEW_TERMS = 4
-_UNROLLED_OPS = 100
-_SHORT_ROW = 32
-_FEW_ELEMENTS = 4096
 
 
 def temporary(shape: Shape, dtype: DType) -> View:
@@ -62,7 +58,7 @@ class Emitter:
             return constant(identity(combine, expr.dtype), expr.dtype)
         left = [axis for axis in sorted(axes) if shape[axis] != 1]
         count = sizes.product(shape[axis] for axis in left)
-        if isinstance(count, int) and count <= _FEW_TERMS and count * expr.count <= _UNROLLED_OPS:
+        if isinstance(count, int) and count <= tuning.UNROLLED_TERMS and count * expr.count <= tuning.UNROLLED_OPS:
             return self._unrolled(expr, shape, left, combine)
         while left and all(size == 1 for size in shape[left[-1] + 1 :]):
             expr, done = self._along_rows(expr, shape, left, combine)
@@ -85,7 +81,7 @@ class Emitter:
             width, count = (sizes.typical(sizes.product(shape[start:])) for start in (first, first - 1))
             wider = (*shape[: first - 1], sizes.product(shape[first - 1 :]))
             merged = expr.with_views(operator.methodcaller("reshaped", wider))
-            if merged is None or (width >= _SHORT_ROW and count > _FEW_ELEMENTS):
+            if merged is None or (width >= tuning.SHORT_REDUCED_ROW and count > tuning.SMALL_REDUCTION):
                 break
             rows, first = merged, first - 1
         result = temporary((*shape[:first], 1), expr.dtype)

@@ -7,15 +7,12 @@ from dataclasses import dataclass, field
 from graphc.graph import sizes
 from graphc.graph.context import Source
 from graphc.graph.sizes import Shape
+from graphc.program import tuning
 from graphc.program.expressions import Numbering
 from graphc.program.hazards import Footprint
 from graphc.program.memory import Buffer, View, row_pitch
 from graphc.program.program import Item, RowKernel
 from graphc.program.sweeps import Load, Store, Sweep
-
-MAX_KERNEL_OPS = 400  # keeps native compile time linear in the size of the graph
-_LOOK_BACK = 6
-_NARROW = 4096  # a lone row wider than this is worth a kernel that threads can share
 
 
 @dataclass(eq=False)
@@ -53,6 +50,7 @@ class _Draft:
         return len(pitches) == 1 and None not in pitches
 
     def take(self, sweep: Sweep, earliest: int, source: Source) -> None:
+        """Merge `sweep` into the first of its width from `earliest` on. Loads of what that one stores are elided."""
         sweeps = self.kernel.sweeps
         place = next((i for i in range(earliest, len(sweeps)) if sweeps[i].width == sweep.width), len(sweeps))
         if place == len(sweeps):
@@ -95,9 +93,10 @@ class Block:
             self.last_overwriter |= dict.fromkeys(Footprint(item).writes, len(self.items) - 1)
 
     def add(self, sweep: Sweep, source: Source) -> None:
+        """Fuse `sweep` with its last producer, or else with a recent kernel, or else start a kernel with it."""
         needed = max((self.last_writer.get(load.view.buffer, -1) for load in sweep.loads()), default=-1)
         needed = max(needed, *(self.last_overwriter.get(view.buffer.root, -1) for view in sweep.views()))
-        later = range(max(needed + 1, len(self.items) - _LOOK_BACK, 0), len(self.items))
+        later = range(max(needed + 1, len(self.items) - tuning.FUSION_WINDOW, 0), len(self.items))
         for position in (needed, *later):
             if position in self.drafts and self._join(position, sweep, source, position == needed):
                 return
@@ -111,9 +110,10 @@ class Block:
         draft = self.drafts[position]
         size = sum(each.size for each in draft.kernel.sweeps)
         fitted = _over_rows(sweep, draft.kernel.rows)
-        if fitted is None or (size and size + len(sweep.ops) > MAX_KERNEL_OPS):
+        if fitted is None or (size and size + len(sweep.ops) > tuning.MAX_KERNEL_OPS):
             return False
-        small = not draft.kernel.rows and all(sizes.typical(s.width) <= _NARROW for s in [fitted, *draft.kernel.sweeps])
+        widths = (sizes.typical(each.width) for each in [fitted, *draft.kernel.sweeps])
+        small = not draft.kernel.rows and max(widths) <= tuning.SMALL_SINGLE_ROW
         shares = any(load.view.buffer in draft.read for load in sweep.loads() if any(load.view.strides))
         shares |= sweep.stores[0].view.buffer in draft.stores  # the parts of a concatenation
         earliest = draft.earliest_place(fitted) if related or shares or small or self.in_loop else None

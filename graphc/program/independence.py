@@ -52,7 +52,7 @@ def _with_first(body: Sequence[Item], size: Dim) -> list[Item]:
 
 
 def _batch_in_rows(kernel: RowKernel, size: Dim) -> RowKernel:
-    """Plain elementwise work along the batch can as well run along another axis."""
+    """An elementwise kernel whose sweep runs along the batch, transposed so that the batch is its first axis."""
     if not (kernel.is_plain and kernel.rows) or kernel.sweeps[0].width != size or size in kernel.rows:
         return kernel
     last = len(kernel.rows)
@@ -61,7 +61,7 @@ def _batch_in_rows(kernel: RowKernel, size: Dim) -> RowKernel:
 
 
 def _batch_first(kernel: RowKernel, size: Dim) -> RowKernel:
-    """For tensors such as an encoder's (time, batch, width), whose batch is the last of their row axes."""
+    """The kernel with the batch moved from the last of its row axes to the first, as for (time, batch, width)."""
     outer, rest = sizes.split_multiples(kernel.rows[-1], size) if kernel.rows else (0, 1)
     if rest != 0 or kernel.rows[0] == size:
         return kernel

@@ -18,7 +18,7 @@ from graphc.primitives.loops import AT, TOTAL
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
 from graphc.primitives.tuples import RESULT, result_types
-from graphc.program import expressions, materialize, thin_products
+from graphc.program import expressions, materialize, thin_products, tuning
 from graphc.program.commit import Commit
 from graphc.program.emit import Emitter, temporary
 from graphc.program.expressions import Expr, constant, load
@@ -29,8 +29,6 @@ from graphc.program.optimize import optimize
 from graphc.program.order import in_order
 from graphc.program.program import HostCall, Loop, Product, Program
 from graphc.program.sweeps import Check
-
-_MAX_INLINED = 40
 
 
 def lower(step: OptimizedGraph) -> Program:
@@ -123,7 +121,7 @@ class _Lowering:
     def maybe_store(self, node: Tensor, expr: Expr) -> Expr:
         reads = self.reads.get(node, 1)
         worth_storing = reads == math.inf or (reads > 1 and not materialize.is_cheap(expr))
-        if worth_storing or node in self.destinations or expr.count > _MAX_INLINED:
+        if worth_storing or node in self.destinations or expr.count > tuning.MAX_INLINED_OPS:
             return self.emit.store(expr, self.destination(node))
         return expr
 

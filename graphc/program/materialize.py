@@ -11,6 +11,7 @@ from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import AT, level
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.views import BROADCAST, CONCAT, SLICE
+from graphc.program import tuning
 from graphc.program.expressions import Expr
 
 _QUICK_OPS = frozenset(
@@ -42,7 +43,8 @@ def is_cheap(expr: Expr) -> bool:
     large = [view for view in loads if all(stride != 0 or size == 1 for size, stride in zip(view.shape, view.strides))]
     work = [part for part in parts if part.args]
     in_order = all(view.strides[-1:] == (1,) for view in large)
-    return len(large) <= 1 and in_order and len(work) <= 4 and all(part.name in _QUICK_OPS for part in work)
+    quick = len(work) <= tuning.MAX_RECOMPUTED_OPS and all(part.name in _QUICK_OPS for part in work)
+    return len(large) <= 1 and in_order and quick
 
 
 def _distinct_inputs(node: Tensor) -> list[tuple[int, Tensor]]:

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from graphc.graph import sizes
+from graphc.program import tuning
 from graphc.program.independence import find_batch
 from graphc.program.memory import Buffer, View, row_pitch
 from graphc.program.program import Program, RowKernel, kernels
 from graphc.program.sweeps import Sweep
-
-_LOCAL_BYTES = 128 * 1024  # for one kernel; locals live on a thread's stack
 
 
 def optimize(program: Program) -> None:
@@ -39,7 +38,7 @@ def _make_local(kernel: RowKernel, private: Sequence[Buffer]) -> None:
     views: dict[Buffer, list[View]] = defaultdict(list)
     for access in kernel.accesses():
         views[access.view.buffer].append(access.view)
-    lead, room = len(kernel.rows), _LOCAL_BYTES
+    lead, room = len(kernel.rows), tuning.LOCAL_BYTES
     for buffer in filter(views.__contains__, private):
         pitches = (
             {row_pitch(view, lead, sizes.product(kernel.rows)) for view in views[buffer]} if lead else {buffer.size}
@@ -57,7 +56,7 @@ def _make_local(kernel: RowKernel, private: Sequence[Buffer]) -> None:
 
 
 def _simplify_rows(kernel: RowKernel) -> None:
-    """Rows become one axis where they can. A lone row becomes rows of one element, so that it can be shared."""
+    """Merge the row axes if possible. A single row becomes rows of one element, which threads can share."""
     plain = kernel.is_plain
     if plain and not kernel.rows and kernel.sweeps[0].width != 1:
         _try_shape(kernel, (kernel.sweeps[0].width,), [1])

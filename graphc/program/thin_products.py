@@ -4,15 +4,11 @@ import functools
 
 from graphc.graph import sizes
 from graphc.graph.sizes import Shape
+from graphc.program import tuning
 from graphc.program.emit import Emitter, temporary
 from graphc.program.expressions import Expr, constant, load
 from graphc.program.memory import View
 from graphc.program.program import Product
-
-_FEW_TERMS = range(1, 5)  # less work than it takes to set a Product up
-_FEW_COLUMNS = range(1, 5)  # most lanes of a tile would be idle
-_SHORT_COLUMNS = range(1, 10)
-_DEEP = 64  # from here, adding up the lanes of a dot product costs little
 
 
 def as_elementwise(a: View, b: View) -> Expr | None:
@@ -20,7 +16,7 @@ def as_elementwise(a: View, b: View) -> Expr | None:
     *batch, rows, depth = a.shape
     if depth == 0:
         return constant(0.0, a.buffer.dtype)
-    if depth not in _FEW_TERMS:
+    if depth not in tuning.ELEMENTWISE_DEPTHS:
         return None
     shape, last = (*batch, rows, b.shape[-1]), len(batch) + 1
     terms = [_multiplied(a.sliced(last, k, 1, 1), b.sliced(last - 1, k, 1, 1), shape) for k in range(int(depth))]
@@ -28,14 +24,17 @@ def as_elementwise(a: View, b: View) -> Expr | None:
 
 
 def with_few_columns(a: View, b: View, emit: Emitter) -> Expr | None:
-    """In a loop this is only for one column: the forms for more would tie the rows of a step together."""
+    """A product with few columns, as dot products or transposed. None if it is best left as it is.
+
+    In a loop this is only for one column: the forms for more would tie the rows of a step together.
+    """
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
     if columns != 1 and emit.block.in_loop:
         return None
-    few = columns == 1 or (columns in _FEW_COLUMNS and sizes.typical(depth) >= _DEEP)
+    few = columns == 1 or (columns in tuning.DOT_PRODUCT_COLUMNS and sizes.typical(depth) >= tuning.DOT_PRODUCT_DEPTH)
     if few and (a.strides[-1] == 1 or rows == 1):
         return _dot_products(a, _flipped(b), emit)
-    if columns == 1 or (columns in _SHORT_COLUMNS and a.strides[-2] == 1 and sizes.typical(rows) > columns):
+    if columns == 1 or (columns in tuning.TRANSPOSED_COLUMNS and a.strides[-2] == 1 and sizes.typical(rows) > columns):
         out = temporary((*batch, columns, rows), a.buffer.dtype)  # long rows make better use of vectors
         emit.block.append(Product(out, _flipped(b), _flipped(a), {emit.source}))
         return load(_flipped(out))
@@ -43,7 +42,7 @@ def with_few_columns(a: View, b: View, emit: Emitter) -> Expr | None:
 
 
 def _dot_products(a: View, b: View, emit: Emitter) -> Expr:
-    """Of each row of `a` with each row of `b`."""
+    """The dot product of each row of `a` with each row of `b`."""
     if b.shape[-2] != 1 and b.strides[-1] != 1:
         b = emit.store(load(b), temporary(b.shape, b.buffer.dtype)).known_view
     result = (*a.shape[:-1], b.shape[-2])

@@ -131,13 +131,13 @@ class Emulator:
         else:
             self._bytes(command.address, command.size)[...] = 0
 
-    def _launch(self, kernel, blocks, shared_bytes, words, cooperative):
-        assert words.dtype == np.int64 and words.nbytes == kernel.argument_bytes <= 32764
+    def _launch(self, kernel, blocks, shared_bytes, arguments, cooperative):
+        assert arguments.dtype == np.int64 and arguments.nbytes == kernel.argument_bytes <= 32764
         assert blocks > 0 and shared_bytes <= kernel.shared_bytes
         assert not cooperative or blocks <= self.resident_blocks(kernel, shared_bytes)
         self.backwards = not self.backwards
         shape = blocks, THREADS, shared_bytes, cooperative, self.backwards
-        fault = compiler.runtime().launch(kernel.address, words.ctypes.data, *shape)
+        fault = compiler.runtime().launch(kernel.address, arguments.ctypes.data, *shape)
         assert not fault, _FAULTS[fault]
 
     def _matrices(self, gemm, operand, rows, columns):
@@ -158,7 +158,9 @@ class Emulator:
 
     def capture(self, commands):
         """Arguments are frozen, as they are in a real graph."""
-        frozen = [each._replace(words=each.words.copy()) if isinstance(each, Launch) else each for each in commands]
+        frozen = [
+            each._replace(arguments=each.arguments.copy()) if isinstance(each, Launch) else each for each in commands
+        ]
         self.counts["captured"] += 1
 
         def replay():

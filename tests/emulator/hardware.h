@@ -1,10 +1,10 @@
 // hardware.cuh for the host. Each thread is a fiber of runtime.cpp.
 
-#define KERNEL(name, blocks_per_processor)                                       \
-    static void name##_body(const name##_words& w);                              \
-    extern "C" void name(const void* w) { name##_body(*(const name##_words*)w); } \
-    extern "C" const int name##_bytes = sizeof(name##_words);                    \
-    static void name##_body(const name##_words& w)
+#define KERNEL(name, blocks_per_processor)                                            \
+    static void name##_body(const name##_arguments& w);                               \
+    extern "C" void name(const void* w) { name##_body(*(const name##_arguments*)w); } \
+    extern "C" const int name##_bytes = sizeof(name##_arguments);                     \
+    static void name##_body(const name##_arguments& w)
 #define INLINE inline
 
 extern "C" {

@@ -114,8 +114,8 @@ def sharing_everything():
     """Random programs are small, so the numba backend would otherwise run them all on one thread."""
     with (
         mock.patch("graphc.runtime.cores.count", lambda: 3),
-        mock.patch.multiple("graphc_backends.numba.costs", TASK=5, _BLOCK=200, FEW_ROWS=3),
-        mock.patch("graphc_backends.numba.partials._LONG_SUM", 1),
+        mock.patch.multiple("graphc_kernels.cpu.tuning", MIN_TASK_CYCLES=5, TASK_CYCLES=200, FEW_ROWS=3),
+        mock.patch("graphc_kernels.cpu.tuning.SPLIT_FROM_TERMS", 1),
         mock.patch("graphc_backends.numba.executor._COPIED_BYTES", 64),
     ):
         yield

@@ -15,15 +15,12 @@ from graphc_backends import cache
 from graphc_backends.cupy import gemm
 from graphc_backends.cupy.gemm import LibraryProduct
 from graphc_backends.cupy.grouping import Grouping
-from graphc_kernels.cuda import long_rows, persistent
+from graphc_kernels.cuda import persistent, tuning
 from graphc_kernels.cuda.columns import column_work
-from graphc_kernels.cuda.module import Module, Routine, header
+from graphc_kernels.cuda.module import Module, Routine, Work, header
 from graphc_kernels.cuda.persistent import Persistent
-from graphc_kernels.cuda.rows import row_work
+from graphc_kernels.cuda.rows import row_work, split_long_rows
 from graphc_kernels.cuda.target import Target
-from graphc_kernels.cuda.work import Work
-
-_THREADS_PER_PROCESSOR = 1024
 
 
 @dataclass(eq=False)
@@ -55,13 +52,13 @@ class Code:
         self.routines: list[Routine] = []
         self.repeats: list[Repeat] = []
         self.compute, self.commit = (
-            self._nodes(long_rows.split(program.compute)),
+            self._nodes(split_long_rows(program.compute)),
             self._nodes(program.commit, commits=True),
         )
         self.text = self.module.text()
         self.digest = cache.key_of(header("hardware"), self.text)
-        words = (word for routine in self.routines for word in routine.words)
-        self.failures = list(dict.fromkeys(word for word in words if isinstance(word, Failure)))
+        arguments = (argument for routine in self.routines for argument in routine.arguments)
+        self.failures = list(dict.fromkeys(argument for argument in arguments if isinstance(argument, Failure)))
         stages = [list(dict.fromkeys(buffers_of(node))) for node in [*self.compute, *self.commit]]
         self.lifetimes = arena.Lifetimes([[each for each in stage if each.role == "temporary"] for stage in stages])
         self.buffers = list(dict.fromkeys(buffer for stage in stages for buffer in stage))
@@ -86,7 +83,7 @@ class Code:
             case RowKernel() if any(sweep.stores for sweep in item.sweeps):
                 grouping.add_work(row_work(item))
             case ColumnKernel() if 0 not in item.target.shape:
-                chunks = column_work(item, self.target.processors * _THREADS_PER_PROCESSOR)
+                chunks = column_work(item, self.target.processors * tuning.THREADS_PER_PROCESSOR)
                 grouping.add_work(chunks)
                 grouping.add_work(row_work(chunks.total))
 
@@ -107,7 +104,7 @@ class Code:
 
 
 def _pointed_to(routine: Routine | None) -> list[Buffer]:
-    return [word.buffer for word in routine.words if isinstance(word, Address)] if routine else []
+    return [argument.buffer for argument in routine.arguments if isinstance(argument, Address)] if routine else []
 
 
 def buffers_of(node: Node) -> Iterator[Buffer]:

@@ -24,7 +24,7 @@ R = TypeVar("R")
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
-def _on_card(method: Callable[Concatenate["CudaDevice", P], R]) -> Callable[Concatenate["CudaDevice", P], R]:
+def _on_device(method: Callable[Concatenate["CudaDevice", P], R]) -> Callable[Concatenate["CudaDevice", P], R]:
     """Each thread has a current device of its own, and a forked child has none."""
 
     @functools.wraps(method)
@@ -57,7 +57,7 @@ class CudaDevice:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.cublas = cublas.Cublas(self.stream.ptr, self.allocate(cublas.WORKSPACE_BYTES))
 
-    @_on_card
+    @_on_device
     def load(self, text: str, shared_bytes: dict[str, int]) -> dict[str, Any]:
         module = cupy.cuda.Module()  # not RawModule, which would add options of its own to the compilation
         module.load(nvrtc.cached_image(text, self.target.architecture))
@@ -66,12 +66,12 @@ class CudaDevice:
             driver.funcSetAttribute(kernels[name].ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
         return kernels
 
-    @_on_card
+    @_on_device
     def resident_blocks(self, kernel: Any, shared_bytes: int) -> int:
         each: int = driver.occupancyMaxActiveBlocksPerMultiprocessor(kernel.ptr, THREADS, shared_bytes)
         return each * self.target.processors
 
-    @_on_card
+    @_on_device
     def allocate(self, size: int) -> Memory:
         """Not from CuPy's pool, so an arena that has been outgrown goes back to the driver."""
         if size > runtime.memGetInfo()[0]:
@@ -87,28 +87,28 @@ class CudaDevice:
             raise memory.too_large(size, f"the GPU ({self.name}) has {free / 2**30:,.1f} GiB free")
         return Memory(block.ptr, size, block)
 
-    @_on_card
+    @_on_device
     def staging(self, size: int) -> Array:
         """Not from CuPy's pool either."""
         return np.frombuffer(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0), np.uint8, size)
 
-    @_on_card
+    @_on_device
     def upload(self, address: int, array: Array) -> None:
         runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr)
 
-    @_on_card
+    @_on_device
     def download(self, array: Array, address: int) -> None:
         runtime.memcpyAsync(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr)
         self.stream.synchronize()
 
-    @_on_card
+    @_on_device
     def wait(self) -> None:
         self.stream.synchronize()
 
-    @_on_card
+    @_on_device
     def run(self, command: Command) -> None:
         if isinstance(command, Launch):
-            struct = command.words.view(np.dtype((np.void, command.words.nbytes)))  # one element goes by value
+            struct = command.arguments.view(np.dtype((np.void, command.arguments.nbytes)))  # one element goes by value
             kernel, blocks, shared_bytes, _, cooperative = command
             kernel((blocks,), (THREADS,), (struct,), shared_bytes, self.stream, cooperative)
         elif isinstance(command, Gemm):
@@ -116,7 +116,7 @@ class CudaDevice:
         else:
             runtime.memsetAsync(command.address, 0, command.size, self.stream.ptr)
 
-    @_on_card
+    @_on_device
     def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
         # cuBLAS loads its kernels on first use. Products write only values that the graph will write again.
         for gemm in {each[:4] + each[7:]: each for each in commands if isinstance(each, Gemm)}.values():
@@ -134,15 +134,15 @@ class CudaDevice:
             graph = self.stream.end_capture()
         return functools.partial(self._replay, graph)
 
-    @_on_card
+    @_on_device
     def _replay(self, graph: Any) -> None:
         graph.launch(self.stream)
 
-    @_on_card
+    @_on_device
     def adopt(self, value: Any) -> Any:
         return value if isinstance(value, cupy.ndarray) else cupy.from_dlpack(value)
 
-    @_on_card
+    @_on_device
     def copy_in(self, address: int, array: Any) -> None:
         if array.device.id != self.device.id:
             raise GraphcError(f"an input is on GPU {array.device.id}, but its function is on GPU {self.device.id}")
@@ -151,7 +151,7 @@ class CudaDevice:
         if dense is not array:
             self.stream.synchronize()  # before the pool hands its memory to another stream
 
-    @_on_card
+    @_on_device
     def copy_out(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
         try:
             array = cupy.empty(shape, dtype)
@@ -167,9 +167,9 @@ class CudaDevice:
             runtime.memcpyAsync(to, source, size, runtime.memcpyDeviceToDevice, self.stream.ptr)
 
 
-_card = functools.cache(CudaDevice)
+_cuda_device = functools.cache(CudaDevice)
 
 
-def current_card() -> CudaDevice:
+def current_device() -> CudaDevice:
     runtime.getDeviceCount()  # raises without a driver or a card
-    return _card(runtime.getDevice())
+    return _cuda_device(runtime.getDevice())

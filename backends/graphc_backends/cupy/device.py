@@ -19,12 +19,12 @@ class Memory(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """`words` is the kernel's one argument. All blocks of a `cooperative` launch are resident at once."""
+    """`arguments` go to the kernel as one struct. All blocks of a `cooperative` launch are resident at once."""
 
     kernel: Any
     blocks: int
     shared_bytes: int
-    words: Array
+    arguments: Array
     cooperative: bool = False
 
 

@@ -12,12 +12,12 @@ def device() -> Device:
     try:
         from cupy.cuda.runtime import CUDARuntimeError
 
-        from graphc_backends.cupy.cuda_device import current_card
+        from graphc_backends.cupy.cuda_device import current_device
     except ImportError as error:
         reason = str(error).strip().strip("=").strip().partition("\n")[0]
         raise GraphcError(f"the cupy backend needs CuPy and cuda-bindings ({reason}): {_INSTALL}, {_OR_CPU}") from error
     try:
-        return current_card()
+        return current_device()
     except CUDARuntimeError as error:
         raise GraphcError(
             f"the cupy backend found no GPU that it can use ({error}): it needs an NVIDIA card, and a driver as new "

@@ -10,9 +10,8 @@ from graphc.program.emit import temporary
 from graphc.program.expressions import load, sweep_of
 from graphc.program.memory import View
 from graphc.program.program import Product, RowKernel
+from graphc_kernels.cuda import tuning
 from graphc_kernels.cuda.rows import product_as_rows
-
-_TINY = 64  # weights, up to which a generated kernel does better than the library's tiles
 
 
 class Matrices(NamedTuple):
@@ -51,7 +50,7 @@ def _matrices(view: View) -> Matrices | None:
 def lowered(product: Product) -> Iterator[RowKernel | LibraryProduct]:
     """The product, after copies of any operands that need them."""
     weights = sizes.product(product.b.shape[-2:])
-    if isinstance(weights, int) and weights <= _TINY:
+    if isinstance(weights, int) and weights <= tuning.TINY_PRODUCT:
         yield product_as_rows(product)
         return
     views = []

@@ -1,21 +1,19 @@
 """Horizontal fusion: independent kernels share one launch, since a small kernel costs little more than that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from graphc.program.hazards import Footprint
 from graphc.program.program import Item
-from graphc_kernels.cuda.work import Work
+from graphc_kernels.cuda import tuning
+from graphc_kernels.cuda.module import Work
 
 T = TypeVar("T")
 
-_MOST_WAITING = 32  # a kernel that waits keeps its inputs alive
-_MOST_PARTS = 16
-_MOST_OPS = 400
 
-
-def _ops(works: Iterable[Work]) -> int:
-    return sum(sweep.size for work in works for sweep in work.kernel.sweeps)
+def _fit_one_launch(works: Sequence[Work]) -> bool:
+    ops = sum(sweep.size for work in works for sweep in work.kernel.sweeps)
+    return len(works) <= tuning.KERNELS_PER_LAUNCH and ops <= tuning.OPS_PER_LAUNCH
 
 
 class Grouping(Generic[T]):
@@ -39,11 +37,11 @@ class Grouping(Generic[T]):
             return
         footprint = Footprint(work.kernel)
         later = self.waiting[self._needed(footprint) :]
-        group = next((each for each in later if len(each) < _MOST_PARTS and _ops([*each, work]) <= _MOST_OPS), {})
+        group = next((each for each in later if _fit_one_launch([*each, work])), {})
         if not group:
             self.waiting.append(group)
         group[work] = footprint
-        while sum(map(len, self.waiting)) > _MOST_WAITING:
+        while sum(map(len, self.waiting)) > tuning.MOST_HELD_KERNELS:
             self._release(1)
 
     def add_other(self, other: T, item: Item) -> None:

@@ -19,11 +19,11 @@ from graphc_backends.cupy import tiers
 from graphc_backends.cupy.code import Code, Group, Node, Repeat
 from graphc_backends.cupy.device import Clear, Command, Gemm, Launch, Operand
 from graphc_backends.cupy.gemm import LibraryProduct
-from graphc_kernels.cuda.persistent import STEPS, TEAM_ROWS
+from graphc_kernels.cuda import tuning
+from graphc_kernels.cuda.persistent import GROUP_ROWS, STEPS
 from graphc_kernels.cuda.target import blocks_of
 from graphc_kernels.cuda.writer import LaunchArgument, Setting
 
-_BLOCKS_PER_PROCESSOR = 16  # beyond this, blocks get longer shares
 _LARGEST_SIDE = 2**31 - 1  # of a matrix, for cuBLAS
 
 Counters = Mapping[str, int]
@@ -41,22 +41,22 @@ Action = Command | Pause
 
 
 class _Arguments:
-    """Words as numbers: a start, plus multiples of the loop counters."""
+    """Arguments as numbers: a start, plus multiples of the loop counters."""
 
-    def __init__(self, plan: Plan, words: Sequence[LaunchArgument], settings: Mapping[Setting, int]) -> None:
-        self.start = np.zeros(len(words), np.int64)
+    def __init__(self, plan: Plan, arguments: Sequence[LaunchArgument], settings: Mapping[Setting, int]) -> None:
+        self.start = np.zeros(len(arguments), np.int64)
         self.factors: dict[str, Array] = {}
-        for i, word in enumerate(words):
-            if isinstance(word, Setting | Failure):
-                self.start[i] = settings[word] if isinstance(word, Setting) else plan.failures[word]
+        for i, argument in enumerate(arguments):
+            if isinstance(argument, Setting | Failure):
+                self.start[i] = settings[argument] if isinstance(argument, Setting) else plan.failures[argument]
                 continue
-            address, scale, dim = 0, 1, word
+            address, scale, dim = 0, 1, argument
             if isinstance(dim, Address):
                 address, scale, dim = plan.addresses[dim.buffer], dim.buffer.dtype.itemsize, dim.offset
             fixed, factors = split_by_counters(dim, plan.counters)
             self.start[i] = address + scale * plan.value(fixed)
             for name, factor in factors:
-                self.factors.setdefault(name, np.zeros(len(words), np.int64))[i] = scale * plan.value(factor)
+                self.factors.setdefault(name, np.zeros(len(arguments), np.int64))[i] = scale * plan.value(factor)
 
     def at(self, counters: Counters) -> Array:
         return sum((factor * counters[name] for name, factor in self.factors.items()), self.start)
@@ -125,14 +125,14 @@ class Plan:
         """With `steps`, only the first that the loop takes."""
         kernel, routine = repeat.kernel, repeat.routine
         assert kernel and routine
-        teams, rows = tiers.teams(kernel, self.code.target, self.value)
+        block_groups, rows = tiers.block_groups(kernel, self.code.target, self.value)
         length = self.value(repeat.loop.length)
-        settings = {STEPS: min(steps or length, length), TEAM_ROWS: rows}
-        words = _Arguments(self, routine.words, settings).at(counters)
-        if kernel.exchanges:
+        settings = {STEPS: min(steps or length, length), GROUP_ROWS: rows}
+        arguments = _Arguments(self, routine.arguments, settings).at(counters)
+        if kernel.barriers:
             yield Clear(self.addresses[kernel.counters], self.bytes_of(kernel.counters))
-        blocks = teams * kernel.members
-        yield Launch(self.kernels[routine.name], blocks, routine.shared_bytes, words, bool(kernel.exchanges))
+        blocks = block_groups * kernel.group_size
+        yield Launch(self.kernels[routine.name], blocks, routine.shared_bytes, arguments, bool(kernel.barriers))
 
     def bytes_of(self, buffer: Buffer) -> int:
         return self.value(buffer.size) * buffer.dtype.itemsize
@@ -143,21 +143,21 @@ class Plan:
         if isinstance(node, LibraryProduct):
             return self._product(node)
         views = [*node.inputs, *node.outputs]
-        words = _Arguments(self, list(map(Address.of, views)), {})
+        arguments = _Arguments(self, list(map(Address.of, views)), {})
         shapes = [tuple(map(self.value, x.shape)) for x in views]
-        return lambda counters: [Pause(node, list(zip(words.at(counters).tolist(), shapes)))]
+        return lambda counters: [Pause(node, list(zip(arguments.at(counters).tolist(), shapes)))]
 
     def _group(self, group: Group) -> Callable[[Counters], list[Action]]:
         settings: dict[Setting, int] = {}
-        blocks, most = 0, self.code.target.processors * _BLOCKS_PER_PROCESSOR
+        blocks, most = 0, self.code.target.processors * tuning.BLOCKS_PER_PROCESSOR
         for part, work in enumerate(group.works):
             units = self.value(work.units)
             share = work.grain * max(1, blocks_of(units, work.grain * most))
             blocks += blocks_of(units, share)
             settings |= {Setting("share", part): share, Setting("end", part): blocks}
         routine = group.routine
-        words, kernel = _Arguments(self, routine.words, settings), self.kernels[routine.name]
-        return lambda counters: [Launch(kernel, blocks, routine.shared_bytes, words.at(counters))] if blocks else []
+        arguments, kernel = _Arguments(self, routine.arguments, settings), self.kernels[routine.name]
+        return lambda counters: [Launch(kernel, blocks, routine.shared_bytes, arguments.at(counters))] if blocks else []
 
     def _product(self, node: LibraryProduct) -> Callable[[Counters], list[Action]]:
         """Row-major `out = a @ b` is column-major `out' = b' a'`."""
@@ -167,11 +167,11 @@ class Plan:
         layouts = [(x.transposed, self.value(x.leading), self.value(x.batch_stride)) for x in matrices]
         if max(rows, columns, depth, batch, *(leading for _, leading, _ in layouts)) > _LARGEST_SIDE:
             raise GraphcError(f"a matrix product has a side of more than {_LARGEST_SIDE:,}: use a smaller batch")
-        words = _Arguments(self, [Address.of(x.view) for x in matrices], {})
+        arguments = _Arguments(self, [Address.of(x.view) for x in matrices], {})
         size = batch * rows * columns * dtype.itemsize
 
         def make(counters: Counters) -> list[Action]:
-            a, b, c = (Operand(address, *layout) for address, layout in zip(words.at(counters).tolist(), layouts))
+            a, b, c = (Operand(address, *layout) for address, layout in zip(arguments.at(counters).tolist(), layouts))
             if not size or not depth:
                 return [Clear(c.address, size)] if size else []
             return [Gemm(columns, rows, depth, batch, a, b, c, dtype, self.code.precision)]

@@ -38,8 +38,8 @@ class SelfCheck:
     def _key(self, repeat: Repeat) -> str:
         assert repeat.kernel and repeat.routine
         code, value = self.plan.code, self.plan.value
-        rows, steps = tiers.teams(repeat.kernel, code.target, value)[1], min(_STEPS, value(repeat.loop.length))
-        return cache.key_of("trial", self.device.fingerprint, code.digest, repeat.routine.name, rows, steps)
+        rows, steps = tiers.block_groups(repeat.kernel, code.target, value)[1], min(_STEPS, value(repeat.loop.length))
+        return cache.key_of("self check", self.device.fingerprint, code.digest, repeat.routine.name, rows, steps)
 
     def are_due(self) -> bool:
         """Whether any persistent kernel is not known to be sound."""

@@ -84,40 +84,40 @@ class Assembler:
         if loop.running is not None:
             self.words[body + opcodes.FUNCTION] = len(self.words)
 
-    def call(self, owner: object, function: int, words: Sequence[Argument], units: int, cycles: int) -> None:
+    def call(self, owner: object, function: int, arguments: Sequence[Argument], units: int, cycles: int) -> None:
         """`units` are for each row of the phase, and `cycles` is an estimate for all the rows."""
         if units:
             kind = self.code.callbacks[owner].opcode if isinstance(owner, HostCall) else opcodes.CALL
             slice_units = max(1, units * self._rows * _SLICE_CYCLES // max(cycles, _SLICE_CYCLES))
             timer = self.timers.get(owner, 0)
-            self._invocation([kind, function, units, slice_units, min(cycles, _SLICE_CYCLES), timer], words)
+            self._invocation([kind, function, units, slice_units, min(cycles, _SLICE_CYCLES), timer], arguments)
 
-    def _invocation(self, fields: Sequence[int], words: Sequence[Argument]) -> None:
+    def _invocation(self, fields: Sequence[int], arguments: Sequence[Argument]) -> None:
         """An instruction that has arguments. `fields` are those before their count."""
-        if len(words) > opcodes.SCRATCH - opcodes.CALL_WORDS:
-            raise GraphcError(f"one op has too many operands: their addresses and sizes take {len(words)} words")
+        if len(arguments) > opcodes.SCRATCH - opcodes.CALL_WORDS:
+            raise GraphcError(f"one op has too many operands: their addresses and sizes take {len(arguments)} words")
         values, patches = [], []
-        for i, word in enumerate(words):
-            value, terms = self.linear(word)
+        for i, argument in enumerate(arguments):
+            value, terms = self.linear(argument)
             values.append(value)
-            if isinstance(word, Address) and (opcodes.ARENA, 1) in terms:
-                self._in_arena.append((len(self.words) + opcodes.CALL_LENGTH + i, word.buffer))
+            if isinstance(argument, Address) and (opcodes.ARENA, 1) in terms:
+                self._in_arena.append((len(self.words) + opcodes.CALL_LENGTH + i, argument.buffer))
             patches += [number for register, factor in terms for number in (i, register, factor)]
         self.words += [*fields, len(values), len(patches) // opcodes.PATCH_LENGTH]
         self.words += values + patches
 
-    def linear(self, word: Argument) -> tuple[int, list[tuple[int, int]]]:
-        """A word as a number plus multiples of registers."""
-        if isinstance(word, int):
-            return word, []
-        if isinstance(word, Failure):
-            return 8 * self.code.records[word], [(opcodes.CALLER, 1)]
-        if isinstance(word, Address):
-            buffer, itemsize = word.buffer, word.buffer.dtype.itemsize
-            offset, terms = self.linear(word.offset)
+    def linear(self, argument: Argument) -> tuple[int, list[tuple[int, int]]]:
+        """An argument as a number plus multiples of registers."""
+        if isinstance(argument, int):
+            return argument, []
+        if isinstance(argument, Failure):
+            return 8 * self.code.records[argument], [(opcodes.CALLER, 1)]
+        if isinstance(argument, Address):
+            buffer, itemsize = argument.buffer, argument.buffer.dtype.itemsize
+            offset, terms = self.linear(argument.offset)
             terms = [(counter, factor * itemsize) for counter, factor in terms]
             if buffer in self.code.arrays:
                 return self.code.arrays[buffer].ctypes.data + offset * itemsize, terms
             return offset * itemsize, [*terms, (self.arrays.get(buffer, opcodes.ARENA), 1), *self.moved.get(buffer, ())]
-        fixed, factors = _by_counter(word)
+        fixed, factors = _by_counter(argument)
         return self.value(fixed), [(register, self.value(factor)) for register, factor in factors]

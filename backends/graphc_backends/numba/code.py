@@ -49,7 +49,7 @@ class Code:
         self.arrays = {buffer: _array_of(buffer) for buffer in used if buffer.role in ("variable", "constant")}
         self.callbacks = {kernel: Callback(kernel) for kernel in self.kernels if isinstance(kernel, HostCall)}
         callees: list[Routine | Callback] = [*self.routines.values(), *self.callbacks.values()]
-        failures = dict.fromkeys(word for callee in callees for word in callee.words if isinstance(word, Failure))
+        failures = dict.fromkeys(each for callee in callees for each in callee.arguments if isinstance(each, Failure))
         self.records = record_positions(failures)
 
     def products(self, dtype: DType) -> Library:

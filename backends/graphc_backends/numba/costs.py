@@ -6,19 +6,14 @@ from collections.abc import Callable
 from graphc.graph import sizes
 from graphc.graph.primitive import PRIMITIVES
 from graphc.graph.sizes import Dim
-from graphc.program.program import Item, Product
+from graphc.program import split_reductions
+from graphc.program.program import Item, Kernel, Product
 from graphc.program.sweeps import Sweep
-from graphc_kernels.cpu.products import TRANSPOSED_ROW_BLOCK
-from graphc_kernels.cpu.tiles import TILE_ROWS
-
-TASK = 6_000  # less than this is not worth handing to another thread
-FEW_ROWS = 96  # up to this many each, threads do better to pack an operand for themselves, as they go
-CACHED_BYTES = 768 * 1024  # what stays in a core's own cache
-_BLOCK = 150_000  # tasks of about this size balance well, and keep a phase's rows in cache
+from graphc_kernels.cpu import tuning
 
 
 def cost(item: Item) -> Dim:
-    """In 32nds of a cycle."""
+    """The estimated time of an item on one thread, in 32nds of a cycle."""
     if item.body:
         return item.length * sizes.total(map(cost, item.body))
     per_row = sizes.total(map(_sweep_cost, item.sweeps))
@@ -41,27 +36,28 @@ def cycles(item_cost: Dim, value: Callable[[Dim], int]) -> int:
 
 
 def useful_threads(work: int, threads: int) -> int:
-    return max(1, min(threads, work // TASK))
+    """How many threads `work` cycles can keep busy for long enough to be worth waking."""
+    return max(1, min(threads, work // tuning.MIN_TASK_CYCLES))
 
 
 def cycles_when_shared(work: int, threads: int) -> int:
     threads = useful_threads(work, threads)
-    return work if threads == 1 else work // threads + TASK
+    return work if threads == 1 else work // threads + tuning.MIN_TASK_CYCLES
 
 
 def task_count(work: int, threads: int, most: int) -> int:
-    """A whole number of tasks for each thread, if there are enough."""
+    """Into how many tasks to cut `work`: at most `most`, and if possible equally many for each thread."""
     threads = useful_threads(work, threads)
-    each = max(1, min(work // (_BLOCK * threads), most // threads))
+    each = max(1, min(work // (tuning.TASK_CYCLES * threads), most // threads))
     return max(1, min(most, threads * each))
 
 
-def product_blocks(rows: int, columns: int, panel: int, tasks: int) -> tuple[int, int]:
+def product_blocks(rows: int, columns: int, nr: int, tasks: int) -> tuple[int, int]:
     """The rows and columns of each of about `tasks` blocks: those that finish soonest, copying included."""
 
     def blocks(across: int) -> tuple[int, int]:
-        down = max(math.ceil(tasks / across), math.ceil(rows / TRANSPOSED_ROW_BLOCK))
-        return TILE_ROWS * math.ceil(rows / down / TILE_ROWS), panel * math.ceil(columns / across / panel)
+        down = max(math.ceil(tasks / across), math.ceil(rows / tuning.MC_UNPACKED))
+        return tuning.MR * math.ceil(rows / down / tuning.MR), nr * math.ceil(columns / across / nr)
 
     def time(block: tuple[int, int]) -> float:
         height, width = min(block[0], rows), min(block[1], columns)
@@ -69,3 +65,30 @@ def product_blocks(rows: int, columns: int, panel: int, tasks: int) -> tuple[int
         return turns * (height * width + 16 * height + 12 * width)
 
     return min(map(blocks, range(1, tasks + 1)), key=time)
+
+
+def applies_deep_weights(item: Item) -> bool:
+    """Whether it multiplies by a row-major variable. Split along k, each thread reads the rows that it also updates."""
+    return any(product.b.buffer.role == "variable" and product.b.strides[-1] == 1 for product in item.products())
+
+
+def in_parts(item: Item, threads: int) -> list[Kernel]:
+    """The item as a split reduction, if that could pay at some values of the named sizes. Otherwise nothing."""
+    if threads == 1 or (reduction := item.reduction()) is None:
+        return []
+    size, length = sizes.product(reduction.result.shape), reduction.length
+    bounded = isinstance(size, int) or applies_deep_weights(item)
+    small = bounded and sizes.typical(size) <= tuning.SPLIT_RESULT_ELEMENTS
+    if not small or (isinstance(length, int) and length < tuning.SPLIT_FROM_TERMS * threads):
+        return []
+    return split_reductions.in_pieces(item, min(threads, tuning.SPLIT_PIECES))
+
+
+def split_pays(item: Item, threads: int, value: Callable[[Dim], int]) -> bool:
+    """Whether to use the split of `in_parts` at the sizes of one call. Each thread then reads its own rows."""
+    reduction = item.reduction()
+    assert reduction is not None
+    length = value(reduction.length)
+    if applies_deep_weights(item) and length < 4 * value(reduction.result.shape[0]):
+        return False  # the partial results would be more to pass between cores than the weights
+    return length >= tuning.SPLIT_FROM_TERMS * threads

@@ -15,10 +15,9 @@ from graphc.program.hazards import Footprint
 from graphc.program.independence import RowGroup
 from graphc.program.memory import Buffer, View
 from graphc.program.program import Item, Kernel, Product, Program, kernels
-from graphc_backends.numba import partials
+from graphc_backends.numba import costs
+from graphc_kernels.cpu import tuning
 from graphc_kernels.cpu.tiles import Tiling
-
-_MOST_OVERTAKEN = 4
 
 
 @dataclass(eq=False)
@@ -28,21 +27,21 @@ class Pack:
     source: View
     packed: Buffer
     users: list[Product]
-    repeated: bool  # they are in a loop that it is outside of
+    repeated: bool  # its users are in a loop, and it is made once before that loop
 
 
 @dataclass(eq=False)
 class Phase:
-    """`packs` come first. Without a `group`, the one item chooses how it is shared."""
+    """Items that threads run on ranges of the rows of `group`, after `packs`. With no group there is one item."""
 
     items: list[Item]
     group: RowGroup | None
     packs: list[Pack] = field(default_factory=list)
-    private: dict[Buffer, Dim] = field(default_factory=dict)  # what nothing else uses, with the pitch of its rows
+    private: dict[Buffer, Dim] = field(default_factory=dict)  # buffers that nothing else uses, and their row pitch
 
 
 def is_transposed(product: Product) -> bool:
-    """Such as a weight's gradient: deep, and with both operands large."""
+    """Whether A is stored transposed, as in a weight's gradient. Such a product is deep, with two large operands."""
     return not product.is_batched and product.a.strides[-1] != 1 and product.a.strides[-2] == 1
 
 
@@ -57,10 +56,10 @@ class Phases:
         self.loops = [loop for item in program.items for loop in item.loops()]
         self.transposed = {product for item in program.items for product in item.products() if is_transposed(product)}
         self.inside: dict[Item, list[Phase]] = {}  # the phases of each loop's body
-        self.parts: dict[Item, list[Kernel]] = {}  # another way to run the first item of a phase
+        self.parts: dict[Item, list[Kernel]] = {}  # a phase's first item as a split reduction
 
     def split(self, items: Sequence[Item], by_rows: bool = False) -> list[Phase]:
-        """`by_rows` says that a loop around the items may instead be run whole, on a range of rows."""
+        """The phases of `items`. `by_rows` says that a loop around them may instead run whole, on a range of rows."""
         packs: dict[View, Pack] = {}
         needs = {}
         for item in items:
@@ -72,7 +71,7 @@ class Phases:
         phases, waiting = [], deque(items)
         while waiting:
             phase = self._grow(waiting)
-            if not by_rows:  # both ways to run a loop must sum alike
+            if not by_rows:  # a split changes the rounding, which must not depend on how the loop is run
                 self._offer_parts(phase)
             operands = dict.fromkeys(pack for item in phase.items for pack in needs[item])
             phase.packs = [pack for pack in operands if pack not in done]
@@ -85,7 +84,7 @@ class Phases:
         """A phase from the first item and those that can join it, which may overtake a few that cannot."""
         first = waiting.popleft()
         phase, overtaken = Phase([first], self._new_group(first)), list[Item]()
-        while phase.group is not None and waiting and len(overtaken) <= _MOST_OVERTAKEN:
+        while phase.group is not None and waiting and len(overtaken) <= tuning.MOST_OVERTAKEN:
             item = waiting.popleft()
             ready = not any(self.footprint(item).must_follow(self.footprint(each)) for each in overtaken)
             if ready and self._rows_of(item) is not None and phase.group.admit(item):
@@ -110,8 +109,8 @@ class Phases:
         pack = self.pack_of.get(first)
         if pack and pack.repeated:  # parts would not use the packed copy
             return
-        if phase.group is None or partials.applies_deep_weights(first):
-            self.parts[first] = partials.in_parts(first, self.threads)
+        if phase.group is None or costs.applies_deep_weights(first):
+            self.parts[first] = costs.in_parts(first, self.threads)
 
     def _private(self, phase: Phase) -> dict[Buffer, Dim]:
         own, group = set(kernels(phase.items)), phase.group
@@ -122,7 +121,7 @@ class Phases:
         }
 
     def _packs_for(self, item: Item, packs: dict[View, Pack]) -> list[Pack]:
-        """Each operand is packed at the outermost level where it is known."""
+        """The packs to make before `item`. Each operand is packed outside all the loops in which it is constant."""
         needed, loops = [], item.loops()
         if loops and loops[0].is_branch:  # it packs only if it is taken
             return []
@@ -145,13 +144,13 @@ class Phases:
         return Buffer("temporary", source.buffer.dtype, steps * vectors * tiling.lanes)
 
     def buffers(self, phase: Phase) -> list[Buffer]:
-        """All that a phase needs at once. Threads may be at different items of it, so none can be reused inside."""
+        """The buffers that a phase keeps alive throughout, since its threads may be at different items."""
         packs = [self.pack_of[k] for k in kernels(phase.items) if k in self.pack_of]
         parts = [part for kernel in kernels(phase.items) for part in self.parts.get(kernel, ())]
         return [*arena.buffers_of([*phase.items, *parts]), *(pack.packed for pack in packs)]
 
     def work_for(self, program: Program) -> dict[Kernel, list[object]]:
-        """All that may run on behalf of each kernel."""
+        """For profiling: the pieces and packs whose time counts towards each kernel."""
         every = kernels(program.items)
         work: dict[Kernel, list[object]] = {kernel: [kernel, *self.parts.get(kernel, ())] for kernel in every}
         for pack in dict.fromkeys(self.pack_of.values()):

@@ -11,18 +11,14 @@ from typing import TYPE_CHECKING
 from graphc.graph import sizes
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Item, Loop, Product
-from graphc_backends.numba import costs, opcodes, partials
+from graphc_backends.numba import costs, opcodes
 from graphc_backends.numba.assembler import Assembler
 from graphc_backends.numba.phases import Pack, Phase
 from graphc_backends.numba.product_calls import Invocation, ProductCalls
-from graphc_kernels.cpu.tiles import TILE_ROWS
+from graphc_kernels.cpu import tuning
 
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
-
-_PAGE = 4096  # a gap this wide keeps one core's prefetcher from taking lines that another is writing
-_SCALAR_STEP = 1000  # cycles, at most: a step of a scalar loop waits for the one before, which `costs` ignores
-_HOST_CALL = 250_000  # cycles. It may take any time, so the scheduler should look at the clock after a few.
 
 
 class PlanWriter:
@@ -42,12 +38,13 @@ class PlanWriter:
         return self.out.finish(offsets), offsets, size
 
     def give_each_thread(self, phase: Phase, rows: int, grain: int, tasks: int) -> None:
-        """What only this phase uses needs room for one task on each thread. That room stays in its cache."""
+        """Privatise the buffers that only this phase uses: each thread reuses room for one task, which stays cached."""
         most = math.ceil(math.ceil(rows / grain) / tasks) * grain
         for buffer, pitch in phase.private.items():
             size, row = (self.value(dim) * buffer.dtype.itemsize for dim in (buffer.size, pitch))
-            if size == rows * row or size <= costs.CACHED_BYTES:
-                each = ((most * row if size == rows * row else size) // _PAGE + 2) * _PAGE
+            if size == rows * row or size <= tuning.CACHED_BYTES:
+                gap = tuning.PRIVATE_GAP_BYTES
+                each = ((most * row if size == rows * row else size) // gap + 2) * gap
                 self.out.moved[buffer] = [(opcodes.THREAD, each), (opcodes.BEGIN, -row)]
                 self.resized[buffer] = each * min(tasks, self.threads)
 
@@ -65,11 +62,11 @@ class PlanWriter:
                 self.items(phase.items)
 
     def after_parts(self, phase: Phase) -> Phase:
-        """If its first item is best cut along its sum, do the parts, and give the phase that adds them up."""
+        """If the first item is best as a split reduction, plan its pieces, and put their total in its place."""
         first, *rest = phase.items
         parts = self.code.phases.parts.get(first)
         # This choice changes the order of a sum, so it must not depend on how many threads the plan uses.
-        if not parts or not partials.is_worthwhile(first, self.code.threads, self.value):
+        if not parts or not costs.split_pays(first, self.code.threads, self.value):
             return phase
         self.items(parts[:-1])
         return dataclasses.replace(phase, items=[parts[-1], *rest])
@@ -78,7 +75,7 @@ class PlanWriter:
         return sum(costs.cycles(self.code.cost(item), self.value) for item in items)
 
     def cycles_alone(self, items: Sequence[Item]) -> int:
-        """If each kernel is shared out on its own, at every step."""
+        """The estimated time if each kernel is shared out on its own, with a barrier after it at every step."""
         return sum(
             self.value(item.length) * self.cycles_alone(item.body)
             if item.body
@@ -87,7 +84,7 @@ class PlanWriter:
         )
 
     def row_tasks(self, phase: Phase) -> tuple[int, int, int]:
-        """How a phase is cut into rows. No tasks means that its items do better on their own."""
+        """The rows, grain and tasks of a phase. With no tasks, each item is better shared out on its own."""
         if phase.group is None or any(map(self.code.phases.packs_within, phase.items)):
             return 0, 0, 0
         rows, work = self.value(phase.group.rows), self.cycles(phase.items)
@@ -100,17 +97,18 @@ class PlanWriter:
             return 0, 0, 0
         if any(item.body for item in phase.items):
             return rows, 1, threads
-        most = threads if rows * each <= costs.FEW_ROWS * threads else rows // math.ceil(8 * TILE_ROWS / each)
+        least_rows = math.ceil(tuning.TILES_PER_TASK * tuning.MR / each)
+        most = threads if rows * each <= tuning.FEW_ROWS * threads else rows // least_rows
         tasks = costs.task_count(work, threads, most)
-        return rows, TILE_ROWS if tasks > threads and each == 1 else 1, tasks
+        return rows, tuning.MR if tasks > threads and each == 1 else 1, tasks
 
     def threads_by_rows(self, items: Sequence[Item], products: Sequence[Product], rows: int, each: int) -> int:
         """How many threads should share `rows`, of `each` rows of a product. 0 if the items do better on their own."""
         work, weights = self.cycles(items), sum(map(self.products.weight_bytes, products))
         threads = costs.useful_threads(work, self.threads)
         # Every thread reads all the weights. Outside a loop it may also have to pack them.
-        tiles = 3 if any(item.body for item in items) else 8
-        least = tiles * TILE_ROWS if weights > costs.CACHED_BYTES else 2
+        tiles = tuning.TILES_PER_TASK_IN_LOOP if any(item.body for item in items) else tuning.TILES_PER_TASK
+        least = tiles * tuning.MR if weights > tuning.CACHED_BYTES else 2
         if threads == 1 or rows >= threads * least:
             return threads
         share = max(math.ceil(rows / threads), least / each)
@@ -124,8 +122,8 @@ class PlanWriter:
                     with self.out.repeated(item):
                         self.items(item.body, rows)
                 case Loop() if item in self.code.routines:
-                    function, words, steps = self.routine(item)
-                    self.out.call(item.body[0], function, words, steps, steps * _SCALAR_STEP)
+                    function, arguments, steps = self.routine(item)
+                    self.out.call(item.body[0], function, arguments, steps, steps * tuning.SCALAR_STEP_CYCLES)
                 case Loop():
                     with self.out.repeated(item):
                         self.phases(self.code.phases.inside[item])
@@ -134,30 +132,30 @@ class PlanWriter:
                     self.kernel(item, self.products.multiply(item, threads), rows, math.inf)
                 case HostCall():
                     callback = self.code.callbacks[item]
-                    self.out.call(item, callback.address, callback.words, 1, _HOST_CALL)
+                    self.out.call(item, callback.address, callback.arguments, 1, tuning.HOST_CALL_CYCLES)
                 case _:
                     self.kernel(item, self.routine(item), rows, self.threads)
 
     def kernel(self, kernel: Item, invocation: Invocation, rows: int | None, most_tasks: float) -> None:
-        function, words, units = invocation
+        function, arguments, units = invocation
         if rows is not None:
-            self.out.call(kernel, function, words, units // rows, self.cycles([kernel]))
+            self.out.call(kernel, function, arguments, units // rows, self.cycles([kernel]))
             return
-        grain = 16 if units > 256 * self.threads else 1  # threads should not share a cache line
+        grain = tuning.GRAIN if units > tuning.GRAIN_FROM_UNITS * self.threads else 1
         work = self.cycles([kernel])
         tasks = costs.task_count(work, self.threads, int(min(units // grain, most_tasks)))
-        self.spread(kernel, invocation, work, grain, tasks)
+        self.share_out(kernel, invocation, work, grain, tasks)
 
-    def spread(self, owner: object, invocation: Invocation, work: int, grain: int, tasks: int) -> None:
-        function, words, units = invocation
+    def share_out(self, owner: object, invocation: Invocation, work: int, grain: int, tasks: int) -> None:
+        function, arguments, units = invocation
         with self.out.shared(units, grain, tasks, self.threads):
-            self.out.call(owner, function, words, 1 if tasks > 1 else units, work)
+            self.out.call(owner, function, arguments, 1 if tasks > 1 else units, work)
 
     def routine(self, kernel: Item) -> Invocation:
         routine = self.code.routines[kernel]
-        return self.code.library.address(routine.name), routine.words, self.value(routine.units)
+        return self.code.library.address(routine.name), routine.arguments, self.value(routine.units)
 
     def pack(self, pack: Pack) -> None:
-        function, words, panels = self.products.pack(pack)
+        _, _, panels = invocation = self.products.pack(pack)
         work = self.value(sizes.product(pack.source.shape)) // 4
-        self.spread(pack, (function, words, panels), work, 1, min(panels, costs.useful_threads(work, self.threads)))
+        self.share_out(pack, invocation, work, 1, min(panels, costs.useful_threads(work, self.threads)))

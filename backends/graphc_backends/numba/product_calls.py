@@ -1,4 +1,4 @@
-"""The words of the calls that pack and multiply, for one binding of the named sizes."""
+"""The arguments of the calls that pack and multiply, for one binding of the named sizes."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from graphc.program.arguments import Address, Argument
 from graphc.program.program import Product
 from graphc_backends.numba import costs
 from graphc_backends.numba.phases import Pack
+from graphc_kernels.cpu import tuning
 from graphc_kernels.cpu.products import Method, Operands
 
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
 
-Invocation = tuple[int, Sequence[Argument], int]  # a function, its words and its units of work
+Invocation = tuple[int, Sequence[Argument], int]  # a function, its arguments and its units of work
 
 
 class ProductCalls:
@@ -26,40 +27,40 @@ class ProductCalls:
 
     def is_packed(self, pack: Pack) -> bool:
         rows = sum(self.value(product.out.shape[0]) for product in pack.users)
-        return pack.repeated or rows > costs.FEW_ROWS * self.threads
+        return pack.repeated or rows > tuning.FEW_ROWS * self.threads
 
     def pack(self, pack: Pack) -> Invocation:
-        """Its units are panels."""
+        """The call that packs B. A unit of work is one panel."""
         source, dtype = pack.source, pack.packed.dtype
         depth, columns = map(self.value, source.shape)
-        panel = self.code.tiling(dtype).panel_for(columns)
+        nr = self.code.tiling(dtype).nr_for(columns)
         steps = [stride * dtype.itemsize for stride in source.strides]
-        words: list[Argument] = [Address(pack.packed), Address.of(source), *steps, depth, columns, panel]
-        return self.code.products(dtype).address("pack"), words, math.ceil(columns / panel)
+        arguments: list[Argument] = [Address(pack.packed), Address.of(source), *steps, depth, columns, nr]
+        return self.code.products(dtype).address("pack"), arguments, math.ceil(columns / nr)
 
     def multiply(self, product: Product, threads: int | None) -> Invocation:
-        """Its units are rows, or else blocks for `threads`."""
+        """The call that multiplies. A unit of work is one row or, if `threads` is given, one block."""
         a, b, dtype = product.a, product.b, product.out.buffer.dtype
         *batch, rows, columns = map(self.value, product.out.shape)
         elements, (method, right) = math.prod(batch), self.right_operand(product)
         height, width, units = 0, 0, rows
-        panel = self.code.tiling(dtype).panel_for(columns)
+        nr = self.code.tiling(dtype).nr_for(columns)
         if not rows * columns * elements:
             units = 0
         elif batch or threads:
             blocks = math.ceil((threads or 1) / elements)
-            height, width = costs.product_blocks(rows, columns, panel, blocks) if blocks > 1 else (rows, columns)
+            height, width = costs.product_blocks(rows, columns, nr, blocks) if blocks > 1 else (rows, columns)
             units = elements * math.ceil(rows / height) * math.ceil(columns / width)
         addresses = Address.of(a), right, Address.of(product.out)
         a_strides, b_strides = ([stride * dtype.itemsize for stride in view.strides] for view in (a, b))
-        (a_row, a_step), (b_step, b_column) = a_strides[-2:], b_strides[-2:]
-        sized = rows, a.shape[-1], columns, panel, int(method), height, width, len(batch)
-        words: list[Argument] = [*Operands[Argument](*addresses, a_row, a_step, b_step, b_column, *sized)]
-        words += [word for axis in reversed(list(zip(batch, a_strides, b_strides))) for word in axis]
-        return self.code.products(dtype).address("multiply"), words, units
+        (rs_a, cs_a), (rs_b, cs_b) = a_strides[-2:], b_strides[-2:]
+        sized = rows, a.shape[-1], columns, nr, int(method), height, width, len(batch)
+        arguments: list[Argument] = [*Operands[Argument](*addresses, rs_a, cs_a, rs_b, cs_b, *sized)]
+        arguments += [number for axis in reversed(list(zip(batch, a_strides, b_strides))) for number in axis]
+        return self.code.products(dtype).address("multiply"), arguments, units
 
     def right_operand(self, product: Product) -> tuple[Method, Address]:
-        """One row is summed in its own order, so that choice must not depend on how many threads the plan uses."""
+        """How and where B is read. The one-row methods round differently, so they never depend on the thread count."""
         pack, method = self.code.phases.pack_of.get(product), self.unpacked_method(product)
         if pack is not None and (pack.repeated or (self.is_packed(pack) and method is Method.from_unpacked)):
             return Method.from_packed, Address(pack.packed)
@@ -69,7 +70,7 @@ class ProductCalls:
         a, b, tiling = product.a, product.b, self.code.tiling(product.out.buffer.dtype)
         if self.value(a.shape[-2]) != 1 or tiling.paired:
             return Method.from_unpacked
-        if b.strides[-1] == 1 and self.value(b.shape[-1]) > tiling.columns:  # or else a tile reads it in order
+        if b.strides[-1] == 1 and self.value(b.shape[-1]) > tiling.nr:  # or else a tile reads it in order
             return Method.by_rows
         return Method.by_columns if b.strides[-2] == a.strides[-1] == 1 else Method.from_unpacked
 

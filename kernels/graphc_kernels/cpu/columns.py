@@ -8,44 +8,44 @@ from graphc.primitives.reductions import identity
 from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel
 from graphc.program.sweeps import Constant, Load, Op, Store, Sweep
+from graphc_kernels.cpu import tuning
 from graphc_kernels.cpu.ir import Value
-from graphc_kernels.cpu.kernel_args import KernelArgs
-from graphc_kernels.cpu.ranges import runs, stretches, unravel
+from graphc_kernels.cpu.kernel_args import KernelArgs, runs, stretches, unravel
 from graphc_kernels.cpu.sweep import SweepWriter
 from graphc_kernels.cpu.target import Target
 
-_COLUMNS_PER_UNIT = 32
-_WIDEST_LOCAL_SUM = 2048
 
+def write_columns(args: KernelArgs, target: Target, kernel: ColumnKernel) -> Dim:
+    """Write the body of the kernel's function, and return its number of units of work.
 
-def write_columns(words: KernelArgs, target: Target, kernel: ColumnKernel) -> Dim:
-    """A unit is a run of columns at one kept position. Neighbouring units are done together, row by row."""
-    f, width = words.function, kernel.sweep.width
+    A unit is a run of columns at one kept position. Neighbouring units are done together, row by row.
+    """
+    f, width = args.function, kernel.sweep.width
     _, begin, end, _ = f.parameters
-    units = (width + _COLUMNS_PER_UNIT - 1) // _COLUMNS_PER_UNIT
+    units = (width + tuning.COLUMNS_PER_UNIT - 1) // tuning.COLUMNS_PER_UNIT
     reduced, sweep = kernel.flattened()
     sums, dtype, (store,) = kernel.target, kernel.target.buffer.dtype, sweep.stores
     start = Constant(0 if kernel.in_place else identity(kernel.combine, dtype), dtype)
-    if store.shift is None and isinstance(width, int) and width <= _WIDEST_LOCAL_SUM:
+    if store.shift is None and isinstance(width, int) and width <= tuning.WIDEST_LOCAL_SUM:
         row = View.whole(Buffer("local", dtype, width), (width,))
         sums, sweep = (
             row.broadcast(sums.shape),
             Sweep(width, sweep.ops, [store._replace(view=row.broadcast(store.view.shape))]),
         )
-    with runs(f, begin, end, words.size(units)) as (kept, first, last):
-        limits = first * _COLUMNS_PER_UNIT, (last * _COLUMNS_PER_UNIT).at_most(words.size(width))
+    with runs(f, begin, end, args.size(units)) as (kept, first, last):
+        limits = first * tuning.COLUMNS_PER_UNIT, (last * tuning.COLUMNS_PER_UNIT).at_most(args.size(width))
         columns: Sequence[Value] = () if units == 1 else limits
-        position = unravel(words, kept, kernel.kept)
+        position = unravel(args, kept, kernel.kept)
         if not kernel.in_place:
-            with f.loop(0, words.size(sums.shape[-2])) as place:
-                SweepWriter(words, target, _filling(sums, start), [*position, place]).write(*columns)
-        every = stretches(words, words.size(0), words.size(sizes.product(reduced)), reduced)
+            with f.loop(0, args.size(sums.shape[-2])) as place:
+                SweepWriter(args, target, _filling(sums, start), [*position, place]).write(*columns)
+        every = stretches(args, args.size(0), args.size(sizes.product(reduced)), reduced)
         with every as (outer, start_row, stop_row), f.loop(start_row, stop_row) as index:
             inner = [*outer, index][: len(reduced)]
-            SweepWriter(words, target, sweep, position + inner, accumulates=True).write(*columns)
+            SweepWriter(args, target, sweep, position + inner, accumulates=True).write(*columns)
         if sums is not kernel.target:
             copy = _filling(kernel.target, Load(sums))
-            SweepWriter(words, target, copy, [*position, words.size(0)]).write(*columns)
+            SweepWriter(args, target, copy, [*position, args.size(0)]).write(*columns)
     return sizes.product(kernel.kept) * units
 
 

@@ -112,11 +112,17 @@ class Function:
     """A function that returns nothing."""
 
     def __init__(self, parameters: Sequence[Type]) -> None:
-        self.parameters = [Value(self, type, f"%p{i}") for i, type in enumerate(parameters)]
+        self.parameters: list[Value] = []
+        self.add_parameters(*parameters)
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self._count = 0
+
+    def add_parameters(self, *types: Type) -> list[Value]:
+        added = [Value(self, type, f"%p{i}") for i, type in enumerate(types, len(self.parameters))]
+        self.parameters += added
+        return added
 
     def definition(self, name: str, linkage: str = "") -> str:
         head = f"define {linkage} void @{name}({', '.join(map(str, self.parameters))}) #0 {{"
@@ -150,9 +156,9 @@ class Function:
         return Value(self, Type(element, len(numbers)), f"<{', '.join(f'{element} {n}' for n in numbers)}>")
 
     def operand(self, value: Any, type: Type = I64) -> Value:
-        return self.spread(value, type.lanes) if isinstance(value, Value) else self.constant(type, value)
+        return self.splat(value, type.lanes) if isinstance(value, Value) else self.constant(type, value)
 
-    def spread(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: Value, lanes: int) -> Value:
         """A scalar in every lane. A vector stays as it is."""
         if value.type.lanes or not lanes:
             return value
@@ -162,23 +168,24 @@ class Function:
         first = self.emit(type, f"insertelement {type} poison, {value}, i32 0")
         return self.shuffle(first, first, [0] * lanes)
 
-    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
-        return self.emit(Type(a.type.element, len(picks)), f"shufflevector {a}, {b}, {self.sequence('i32', picks)}")
+    def shuffle(self, a: Value, b: Value, order: Sequence[int]) -> Value:
+        return self.emit(Type(a.type.element, len(order)), f"shufflevector {a}, {b}, {self.sequence('i32', order)}")
 
-    def picked(self, parts: Sequence[Value], picks: Sequence[int]) -> Value:
-        """Lanes of vectors of one type, counted as if they lay end to end."""
+    def shuffle_many(self, parts: Sequence[Value], order: Sequence[int]) -> Value:
+        """A shuffle of any number of vectors of one type, whose lanes are counted as if they lay end to end."""
         lanes = parts[0].type.lanes
-        result = self.constant(Type(parts[0].type.element, len(picks)), 0)
+        result = self.constant(Type(parts[0].type.element, len(order)), 0)
         for i, part in enumerate(parts):
-            own = self.shuffle(part, part, [pick % lanes for pick in picks])
-            result = self.shuffle(result, own, [j + len(picks) * (pick // lanes == i) for j, pick in enumerate(picks)])
+            own = self.shuffle(part, part, [source % lanes for source in order])
+            blend = [j + len(order) * (source // lanes == i) for j, source in enumerate(order)]
+            result = self.shuffle(result, own, blend)
         return result
 
     def lane(self, vector: Value, position: int) -> Value:
         return self.emit(Type(vector.type.element), f"extractelement {vector}, i32 {position}")
 
     def binary(self, opcode: str, a: Value, b: Value) -> Value:
-        a, b = self.spread(a, b.type.lanes), self.spread(b, a.type.lanes)
+        a, b = self.splat(a, b.type.lanes), self.splat(b, a.type.lanes)
         return self.emit(a.type.holding("i1") if "cmp" in opcode else a.type, f"{opcode} {a}, {b.text}")
 
     def select(self, condition: Value, yes: Value, no: Any) -> Value:
@@ -196,7 +203,7 @@ class Function:
         return self.call(f"@{name}", *arguments, returns=returns)
 
     def intrinsic(self, name: str, *arguments: Value) -> Value:
-        """One whose arguments and result share a type."""
+        """Call an LLVM intrinsic whose arguments and result share a type."""
         return self.external(f"llvm.{name}.{arguments[0].type.suffix}", arguments[0].type, *arguments)
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
@@ -223,7 +230,7 @@ class Function:
         return name, returns, address, self.constant(I32, 1), mask or self.constant(type.holding("i1"), 1)
 
     def prefetch(self, address: Value, locality: int, to_write: bool = False) -> None:
-        """3 is for the nearest cache, 2 for the next."""
+        """Prefetch a line: into L1 with a `locality` of 3, into L2 with 2."""
         self.external("llvm.prefetch.p0", VOID, address, *(self.constant(I32, n) for n in (to_write, locality, 1)))
 
     @contextmanager
@@ -245,7 +252,7 @@ class Function:
 
 
 def entry_point() -> Function:
-    """What the scheduler calls: `f(words, begin, end, scratch)` does the units of work from `begin` to `end`."""
+    """What the scheduler calls: `f(arguments, begin, end, scratch)` does the units of work from `begin` to `end`."""
     return Function([POINTER, I64, I64, POINTER])
 
 

@@ -21,11 +21,11 @@ def call(target: Target, name: str, arguments: Sequence[Value]) -> Value:
     symbol = f"_ZGV{letter}N{lanes}{'v' * len(arguments)}_{name}"
     if not (target.is_x86 and _exists(symbol)):
         return _by_lanes(name, arguments)
-    vectors, parts = [f.spread(argument, count) for argument in arguments], []
+    vectors, parts = [f.splat(argument, count) for argument in arguments], []
     for start in range(0, count, lanes):
-        picks = [(start + i) % count for i in range(lanes)]
-        parts.append(f.external(symbol, Type(type.element, lanes), *(f.shuffle(v, v, picks) for v in vectors)))
-    return f.picked(parts, range(count)) if type.lanes else f.lane(parts[0], 0)
+        order = [(start + i) % count for i in range(lanes)]
+        parts.append(f.external(symbol, Type(type.element, lanes), *(f.shuffle(v, v, order) for v in vectors)))
+    return f.shuffle_many(parts, range(count)) if type.lanes else f.lane(parts[0], 0)
 
 
 @functools.cache

@@ -15,10 +15,10 @@ from graphc_kernels.cpu.target import Target
 
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """The function `name` reads `words`, and does any range of `units`. Each row is an equal run of units."""
+    """The function `name` reads `arguments`, and does any range of `units`. Each row is an equal run of units."""
 
     name: str
-    words: list[Argument]
+    arguments: list[Argument]
     units: Dim
 
 
@@ -32,21 +32,21 @@ class ModuleWriter:
         self.definitions = [self.functions[0].definition("report", "internal")]
 
     def add(self, item: Item, around: Loop | None) -> Routine:
-        """A loop must be one of scalar work."""
-        words = KernelArgs(ir.entry_point(), around)
+        """Generate the function for a row kernel, a column kernel or a scalar loop."""
+        args = KernelArgs(ir.entry_point(), around)
         match item:
             case Loop():
-                units: Dim = scalar_loops.write_loop(words, self.target, item)
+                units: Dim = scalar_loops.write_loop(args, self.target, item)
             case RowKernel():
-                units = write_rows(words, self.target, item)
+                units = write_rows(args, self.target, item)
             case ColumnKernel():
-                units = write_columns(words, self.target, item)
-        code = words.function.definition("")
+                units = write_columns(args, self.target, item)
+        code = args.function.definition("")
         if code not in self.names:
             self.names[code] = f"kernel{len(self.names)}"
-            self.functions.append(words.function)
-            self.definitions.append(words.function.definition(f"$.{self.names[code]}"))
-        return Routine(self.names[code], list(words.values), units)
+            self.functions.append(args.function)
+            self.definitions.append(args.function.definition(f"$.{self.names[code]}"))
+        return Routine(self.names[code], list(args.values), units)
 
     def text(self) -> str:
         return ir.module(self.definitions, self.functions)

@@ -2,23 +2,21 @@
 
 from graphc.graph import sizes
 from graphc.program.expressions import Numbering
-from graphc.program.fuse import MAX_KERNEL_OPS
 from graphc.program.memory import Buffer, View
 from graphc.program.program import RowKernel
 from graphc.program.sweeps import Op, Store, Strided, Sweep
-from graphc_kernels.cpu.access import SHORT_STRIDES, woven
+from graphc_kernels.cpu import tuning
+from graphc_kernels.cpu.access import interleaved
 from graphc_kernels.math import in_basic_ops
-
-_WIDEST = 8
 
 
 def across_rows(kernel: RowKernel) -> Sweep | None:
     """All the kernel's work as one plain sweep along the last axis of its rows, if that is the quicker."""
-    widths = [sweep.width for sweep in kernel.sweeps]
-    if not kernel.rows or sizes.typical(kernel.rows[-1]) < _WIDEST or not all(w in range(_WIDEST + 1) for w in widths):
+    narrow = all(sweep.width in range(tuning.NARROW_ROW + 1) for sweep in kernel.sweeps)
+    if not narrow or not kernel.rows or sizes.typical(kernel.rows[-1]) < tuning.NARROW_ROW:
         return None
     sweeps = [in_basic_ops(sweep) for sweep in kernel.sweeps if sweep.stores]
-    if sum(int(sweep.width) * len(sweep.ops) for sweep in sweeps) > 2 * MAX_KERNEL_OPS:
+    if sum(int(sweep.width) * len(sweep.ops) for sweep in sweeps) > tuning.NARROW_ROW_OPS:
         return None
     ops, written = Numbering(), dict[View, int]()
     for sweep in sweeps:
@@ -28,9 +26,9 @@ def across_rows(kernel: RowKernel) -> Sweep | None:
     stores = [Store(view, value) for view, value in written.items() if view.buffer.role != "local"]
     turned = Sweep(kernel.rows[-1], ops.ops, stores)
     in_memory = set(turned.views()) - {op.view for op in turned.indices()}
-    near = (view.strides[-1] in (0, 1, *SHORT_STRIDES) for view in in_memory)
+    near = (view.strides[-1] in (0, 1, *tuning.SHORT_STRIDES) for view in in_memory)
     stored = [store.view for store in stores]
-    scattered = {view for view in stored if view.strides[-1] != 1} - woven(stored).keys()
+    scattered = {view for view in stored if view.strides[-1] != 1} - interleaved(stored).keys()
     return turned if all(near) and not scattered else None
 
 

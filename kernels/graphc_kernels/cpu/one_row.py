@@ -1,12 +1,11 @@
 """Products of one row. Each weight is used once, so it is read where it lies, in the order of memory.
 
-Both functions are `f(a, a_step, b, pitch, c, depth, columns)`, with strides in bytes.
+Both functions are `f(a, cs_a, b, pitch, c, depth, columns)`, with strides in bytes.
 """
 
+from graphc_kernels.cpu import tuning
 from graphc_kernels.cpu.ir import I64, POINTER, Cell, Function, Type, Value
 from graphc_kernels.cpu.tiles import Tiling
-
-_STREAMS = 8  # stretches of the weights that are read side by side
 
 
 def _function() -> Function:
@@ -16,11 +15,11 @@ def _function() -> Function:
 def sum_of_rows(tiling: Tiling) -> Function:
     """For weights whose rows are contiguous, and `pitch` apart."""
     f, lanes, itemsize = _function(), tiling.lanes, tiling.dtype.itemsize
-    a, a_step, b, pitch, c, depth, columns = f.parameters
-    whole, full = depth - depth % _STREAMS, columns - columns % lanes
-    for start, stop, count in ((0, whole, _STREAMS), (whole, depth, 1)):
+    a, cs_a, b, pitch, c, depth, columns = f.parameters
+    whole, full = depth - depth % tuning.ONE_ROW_STREAMS, columns - columns % lanes
+    for start, stop, count in ((0, whole, tuning.ONE_ROW_STREAMS), (whole, depth, 1)):
         with f.loop(start, stop, count) as k:
-            factors = [f.spread(f.load(Type.of(tiling.dtype), a + (k + i) * a_step), lanes) for i in range(count)]
+            factors = [f.splat(f.load(Type.of(tiling.dtype), a + (k + i) * cs_a), lanes) for i in range(count)]
             for first, last in ((0, full), (full, columns)):
                 with f.loop(first, last, lanes) as j:
                     mask, place = None if last is full else f.first_lanes(columns - j, lanes), c + j * itemsize
@@ -36,7 +35,7 @@ def dot_products(tiling: Tiling) -> Function:
     """For a contiguous row, and weights whose columns are contiguous, and `pitch` apart."""
     f, lanes, itemsize = _function(), tiling.lanes, tiling.dtype.itemsize
     a, _, b, pitch, c, depth, columns = f.parameters
-    count, full = min(_STREAMS, lanes), depth - depth % lanes
+    count, full = min(tuning.ONE_ROW_STREAMS, lanes), depth - depth % lanes
     with f.loop(0, columns, count) as j:
         starts = [b + (j + i).at_most(columns - 1) * pitch for i in range(count)]
         sums = [Cell(f.constant(tiling.vector, 0)) for _ in starts]

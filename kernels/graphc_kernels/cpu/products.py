@@ -1,180 +1,217 @@
-"""Matrix products: the loops round the register tiles. One module serves every Program of a dtype.
+"""Matrix products, C (m x n) = A (m x k) @ B (k x n). One module serves every Program of a dtype.
 
-A right operand that is used again and again is packed once, by `pack`. Any other is packed block by block
-as `multiply` reaches it. Each element is summed in the same order however the work is shared out.
+The loops and their names follow BLIS. The micro-kernel keeps an MR x NR tile of C in registers. The macro-kernel
+runs it down an MC x KC block of A, against one KC x NR micro-panel of B. A task has NC of the columns. `rs` and
+`cs` are the strides between rows and between columns, in bytes.
+
+A B that is used again and again is packed once, by `pack`. Any other is packed block by block as `multiply`
+reaches it. Each element is summed in the same order however the work is shared out.
 """
 
 import itertools
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
-from graphc_kernels.cpu import ir, one_row, packing, tiles
+from graphc_kernels.cpu import ir, one_row, packing, tiles, tuning
 from graphc_kernels.cpu.ir import I64, POINTER, Cell, Function, Value
-from graphc_kernels.cpu.tiles import TILE_ROWS, Tiling
+from graphc_kernels.cpu.tiles import Tiling
+from graphc_kernels.cpu.tuning import KC, KC_ROUNDED, MC, MC_UNPACKED, MR
 
-DEPTH_BLOCK = 128  # a panel this deep stays in the first cache
-ROW_BLOCK = 96  # rows that share a pass over a packed operand
-TRANSPOSED_ROW_BLOCK = 768  # rows of a transposed operand that are packed at once
-_OUTER_DEPTH = 2048  # of a left operand that is rounded at once
-SCRATCH_BYTES = 1 << 20  # holds any of these blocks
+SCRATCH_BYTES = 1 << 20  # for each thread: holds a packed block of A and a micro-panel of B
 
 T = TypeVar("T")
 
 
 class Method(IntEnum):
-    """How `multiply` reads its right operand. Each names a function."""
+    """How `multiply` reads B. Each names a function."""
 
     from_unpacked = 0
     from_packed = 1
-    by_rows = 2  # this and the next are for a left operand of one row
+    by_rows = 2  # this and the next are for an A of one row
     by_columns = 3
 
 
 class Operands(NamedTuple, Generic[T]):
-    """The words of `multiply`. After them come three for each batch axis: its size, and the strides of a and b.
+    """The arguments of `multiply`. After them come three for each batch axis: its size, and the strides of A and B.
 
-    With `task_rows` 0, a unit of work is one row. Otherwise it is a block of one batch element.
+    With `task_rows` 0, a unit of work is one row. Otherwise it is a `task_rows` x `nc` block of one batch element.
     """
 
     a: T
     b: T
     c: T
-    a_row: T
-    a_step: T
-    b_step: T
-    b_column: T
-    rows: T
-    depth: T
-    columns: T
-    panel: T
+    rs_a: T
+    cs_a: T
+    rs_b: T
+    cs_b: T
+    m: T
+    k: T
+    n: T
+    nr: T
     method: T
     task_rows: T
-    task_columns: T
+    nc: T
     batch_axes: T
+
+
+class _BlockOfA(NamedTuple):
+    """Micro-panels of `mr` rows each, `ps` bytes apart."""
+
+    start: Value
+    rs: Value
+    cs: Value
+    ps: Value
+    mr: Value
+
+
+class _PanelOfB(NamedTuple):
+    start: Value
+    rs: Value
+
+
+class _BlockOfC(NamedTuple):
+    """`mc` x `nr` sums of `kc` terms. They are added to what is there unless `accumulates` is 0."""
+
+    start: Value
+    rs: Value
+    mc: Value
+    kc: Value
+    nr: Value
+    accumulates: Value
+
+
+class _Prefetch(NamedTuple):
+    """The next micro-panel of B. Tile `i` fetches `start + i * per_tile + p * per_step` at its step `p`."""
+
+    start: Value
+    per_step: Value | int
+    per_tile: Value | int
 
 
 def _operands(f: Function) -> Operands[Value]:
     return Operands(*(f.load(POINTER if i < 3 else I64, f.parameters[0] + 8 * i) for i in range(len(Operands._fields))))
 
 
-def _panel(tiling: Tiling) -> Function:
-    """All rows against one block of a panel. Meanwhile the tiles fetch the next block, a column of lines each."""
-    f = Function([POINTER, I64, I64, I64, I64, POINTER, I64, POINTER, I64, I64, I64, I64, I64, POINTER, I64, I64])
-    a, a_row, a_step, a_tile, height, b, b_step, c, c_row, rows, depth, columns, adds, ahead, step, turn = f.parameters
-    lines = tiling.columns * tiling.dtype.itemsize // 64
-    with f.loop(0, rows.blocks_of(height)) as i:
-        shape = ((rows - i * height).at_most(height) - 1) * tiling.vectors + columns.blocks_of(tiling.lanes) - 1
-        routine = f.load(POINTER, Value(f, POINTER, "@tiles") + shape * 8)
-        fetch = f.select(i < lines, ahead + i * turn, b), f.select(i < lines, step, 0)
-        place = c + i * height * c_row
-        f.call(routine.text, a + i * a_tile, a_row, a_step, b, b_step, place, c_row, depth, columns, adds, *fetch)
+def _macro_kernel(tiling: Tiling) -> Function:
+    """Runs the micro-kernel down a block of A. `_call_macro_kernel` gives the order of its parameters."""
+    f = Function([])
+    a, b = _BlockOfA(*f.add_parameters(POINTER, *[I64] * 4)), _PanelOfB(*f.add_parameters(POINTER, I64))
+    c, prefetch = _BlockOfC(*f.add_parameters(POINTER, *[I64] * 5)), _Prefetch(*f.add_parameters(POINTER, I64, I64))
+    lines = tiling.nr * tiling.dtype.itemsize // 64  # in a row of B; so many tiles prefetch
+    with f.loop(0, c.mc.blocks_of(a.mr)) as i:
+        shape = ((c.mc - i * a.mr).at_most(a.mr) - 1) * tiling.vectors + c.nr.blocks_of(tiling.lanes) - 1
+        micro_kernel = f.load(POINTER, Value(f, POINTER, "@tiles") + shape * 8)
+        fetched = f.select(i < lines, prefetch.start + i * prefetch.per_tile, b.start)
+        per_step = f.select(i < lines, f.operand(prefetch.per_step), 0)
+        tile = c.start + i * a.mr * c.rs, c.rs, c.kc, c.nr, c.accumulates
+        f.call(micro_kernel.text, a.start + i * a.ps, a.rs, a.cs, *b, *tile, fetched, per_step)
     return f
 
 
+def _call_macro_kernel(a: _BlockOfA, b: _PanelOfB, c: _BlockOfC, prefetch: _Prefetch) -> None:
+    a.start.function.call("@macro_kernel", *a, *b, *c, *prefetch)
+
+
 def _block_function() -> tuple[Function, Operands[Value], list[Value]]:
-    """`f(words, a, b, c, rows, first column, last column, scratch)`, with a and c at the block's first row."""
+    """`f(arguments, a, b, c, rows, first column, last column, scratch)`, with a and c at the block's first row."""
     f = Function([POINTER, POINTER, POINTER, POINTER, I64, I64, I64, POINTER])
     return f, _operands(f), f.parameters[1:]
 
 
-def _even_height(rows: Value) -> Value:
-    return rows.blocks_of(rows.blocks_of(TILE_ROWS))
-
-
-def _left_operand(tiling: Tiling, x: Operands[Value], a: Value, rows: Value, depth: Value, room: Value) -> list[Value]:
-    """A block of the left operand as tiles read it: its address, its strides (row, step, tile), the tiles' height."""
-    f, height = a.function, _even_height(rows)
+def _block_of_a(tiling: Tiling, x: Operands[Value], a: Value, mc: Value, kc: Value, room: Value) -> _BlockOfA:
+    """A where it lies, or rounded to bfloat16 in `room`. Its micro-panels are of nearly equal height."""
+    f, mr = a.function, mc.blocks_of(mc.blocks_of(MR))
     if not tiling.paired:
-        return [a, x.a_row, x.a_step, height * x.a_row, height]
-    pitch = depth.blocks_of(2 * tiling.lanes) * 64 + 64
-    f.call("@round_rows", room, pitch, a, x.a_row, x.a_step, depth, rows)
-    return [room, pitch, f.constant(I64, 4), height * pitch, height]
+        return _BlockOfA(a, x.rs_a, x.cs_a, mr * x.rs_a, mr)
+    pitch = kc.blocks_of(2 * tiling.lanes) * 64 + 64
+    f.call("@round_rows", room, pitch, a, x.rs_a, x.cs_a, kc, mc)
+    return _BlockOfA(room, pitch, f.constant(I64, 4), mr * pitch, mr)
 
 
 def _from_packed(tiling: Tiling) -> Function:
+    """The loops around the macro-kernel, for a B that `pack` has copied."""
     f, x, (a, b, c, rows, first, last, scratch) = _block_function()
     itemsize, group = tiling.dtype.itemsize, tiling.group
-    block = rows.blocks_of(rows.blocks_of(ROW_BLOCK)).blocks_of(TILE_ROWS) * TILE_ROWS
-    c_row = x.columns * itemsize
-    with f.loop(0, rows, block) as i, f.loop(0, x.depth, _OUTER_DEPTH) as top:
-        count, deep = (rows - i).at_most(block), (x.depth - top).at_most(_OUTER_DEPTH)
-        left, *strides = _left_operand(tiling, x, a + i * x.a_row + top * x.a_step, count, deep, scratch)
-        with f.loop(first, last, x.panel) as j, f.loop(0, deep.blocks_of(group), DEPTH_BLOCK) as k:
-            columns, steps = (last - j).at_most(x.panel), (deep.blocks_of(group) - k).at_most(DEPTH_BLOCK)
-            pitch = tiling.pitch(columns)
-            panel = b + j * x.depth.blocks_of(group) * itemsize + (top // group + k) * pitch
-            out = c + i * c_row + j * itemsize, c_row, count, steps, columns, top + k
-            ahead = panel + steps * pitch
-            f.call("@panel", left + k * strides[1], *strides, panel, pitch, *out, ahead, 64, steps * 64)
+    even_mc = rows.blocks_of(rows.blocks_of(MC)).blocks_of(MR) * MR
+    rs_c = x.n * itemsize
+    with f.loop(0, rows, even_mc) as ic, f.loop(0, x.k, KC_ROUNDED) as top:
+        mc, depth = (rows - ic).at_most(even_mc), (x.k - top).at_most(KC_ROUNDED)
+        left = _block_of_a(tiling, x, a + ic * x.rs_a + top * x.cs_a, mc, depth, scratch)
+        with f.loop(first, last, x.nr) as jr, f.loop(0, depth.blocks_of(group), KC) as pc:
+            nr, kc = (last - jr).at_most(x.nr), (depth.blocks_of(group) - pc).at_most(KC)
+            pitch = tiling.pitch(nr)
+            right = _PanelOfB(b + jr * x.k.blocks_of(group) * itemsize + (top // group + pc) * pitch, pitch)
+            out = _BlockOfC(c + ic * rs_c + jr * itemsize, rs_c, mc, kc, nr, top + pc)
+            following = right.start + kc * pitch
+            block = left._replace(start=left.start + pc * left.cs)
+            _call_macro_kernel(block, right, out, _Prefetch(following, 64, kc * 64))
     return f
 
 
 def _from_unpacked(tiling: Tiling) -> Function:
+    """The loops around the macro-kernel, packing each micro-panel of B, and a transposed A, on the way."""
     f, x, (a, b, c, rows, first, last, scratch) = _block_function()
     itemsize, group = tiling.dtype.itemsize, tiling.group
-    c_row, a_copy = x.columns * itemsize, scratch + DEPTH_BLOCK * 256
-    transposed = x.a_row.equals(itemsize) & ((x.a_step >= 256) & (last - first > x.panel) | tiling.paired)
-    with f.loop(0, rows, TRANSPOSED_ROW_BLOCK) as i, f.loop(0, x.depth, DEPTH_BLOCK * group) as k:
-        count, depth = (rows - i).at_most(TRANSPOSED_ROW_BLOCK), (x.depth - k).at_most(DEPTH_BLOCK * group)
-        source, steps = a + i * x.a_row + k * x.a_step, depth.blocks_of(group)
-        with f.when(transposed):
-            f.call("@pack_tiles", a_copy, source, x.a_step, depth, count)
-        copied = a_copy, itemsize, TILE_ROWS * itemsize, (steps + 1) * (TILE_ROWS * itemsize), TILE_ROWS
-        plain = _left_operand(tiling, x, source, count, f.select(transposed, f.constant(I64, 0), depth), a_copy)
-        left = [f.select(transposed, f.operand(yes), no) for yes, no in zip(copied, plain)]
-        with f.loop(first, last, x.panel) as j:
-            columns, panel = (last - j).at_most(x.panel), b + k * x.b_step + j * x.b_column
-            right = _right_operand(tiling, x, panel, count, depth, columns, scratch)
-            next_row = b + (k + depth) * x.b_step + first * x.b_column
-            ahead = f.select(j + columns < last, panel + columns * x.b_column, next_row)
-            out = c + i * c_row + j * itemsize, c_row, count, steps, columns, k
-            f.call("@panel", *left, *right, *out, ahead, x.b_step * group, 64)
+    rs_c, a_copy = x.n * itemsize, scratch + KC * 256  # after room for the widest micro-panel of B
+    packs_a = x.rs_a.equals(itemsize) & ((x.cs_a >= tuning.PACK_A_FROM_STRIDE) & (last - first > x.nr) | tiling.paired)
+    with f.loop(0, rows, MC_UNPACKED) as ic, f.loop(0, x.k, KC * group) as pc:
+        mc, depth = (rows - ic).at_most(MC_UNPACKED), (x.k - pc).at_most(KC * group)
+        source, kc = a + ic * x.rs_a + pc * x.cs_a, depth.blocks_of(group)
+        with f.when(packs_a):
+            f.call("@pack_tiles", a_copy, source, x.cs_a, depth, mc)
+        packed = a_copy, itemsize, MR * itemsize, (kc + 1) * (MR * itemsize), MR
+        plain = _block_of_a(tiling, x, source, mc, f.select(packs_a, f.constant(I64, 0), depth), a_copy)
+        left = _BlockOfA(*(f.select(packs_a, f.operand(yes), no) for yes, no in zip(packed, plain)))
+        with f.loop(first, last, x.nr) as jr:
+            nr, panel = (last - jr).at_most(x.nr), b + pc * x.rs_b + jr * x.cs_b
+            right = _panel_of_b(tiling, x, panel, mc, depth, nr, scratch)
+            next_row = b + (pc + depth) * x.rs_b + first * x.cs_b
+            following = f.select(jr + nr < last, panel + nr * x.cs_b, next_row)
+            out = _BlockOfC(c + ic * rs_c + jr * itemsize, rs_c, mc, kc, nr, pc)
+            _call_macro_kernel(left, right, out, _Prefetch(following, x.rs_b * group, 64))
     return f
 
 
-def _right_operand(
-    tiling: Tiling, x: Operands[Value], b: Value, rows: Value, depth: Value, columns: Value, room: Value
-) -> tuple[Value, Value]:
-    """A block of a panel and its pitch. It stays where it is if it has little use, or fits the cache as it is."""
-    f, near = b.function, (rows <= 2 * TILE_ROWS) | (x.b_step <= 256)
-    direct = x.b_column.equals(tiling.dtype.itemsize) & (columns % tiling.lanes).equals(0) & near & (not tiling.paired)
+def _panel_of_b(
+    tiling: Tiling, x: Operands[Value], b: Value, mc: Value, kc: Value, nr: Value, room: Value
+) -> _PanelOfB:
+    """A micro-panel, packed into `room`. It stays where it is if it has little use, or fits the cache as it is."""
+    f, near = b.function, (mc <= 2 * MR) | (x.rs_b <= tuning.PACK_B_ABOVE_STRIDE)
+    direct = x.cs_b.equals(tiling.dtype.itemsize) & (nr % tiling.lanes).equals(0) & near & (not tiling.paired)
     with f.when(direct ^ 1):
-        f.call("@pack_panel", room, b, x.b_step, x.b_column, depth, columns)
-    return f.select(direct, b, room), f.select(direct, x.b_step, tiling.pitch(columns))
+        f.call("@pack_panel", room, b, x.rs_b, x.cs_b, kc, nr)
+    return _PanelOfB(f.select(direct, b, room), f.select(direct, x.rs_b, tiling.pitch(nr)))
 
 
 def _of_one_row(tiling: Tiling, method: Method) -> Function:
     f, x, (a, b, c, _, first, last, _) = _block_function()
-    callee, pitch = ("@sum_of_rows", x.b_step) if method is Method.by_rows else ("@dot_products", x.b_column)
-    f.call(callee, a, x.a_step, b + first * x.b_column, pitch, c + first * tiling.dtype.itemsize, x.depth, last - first)
+    callee, pitch = ("@sum_of_rows", x.rs_b) if method is Method.by_rows else ("@dot_products", x.cs_b)
+    f.call(callee, a, x.cs_a, b + first * x.cs_b, pitch, c + first * tiling.dtype.itemsize, x.k, last - first)
     return f
 
 
 def _multiply(tiling: Tiling) -> Function:
     f = ir.entry_point()
-    words, begin, end, scratch = f.parameters
+    args, begin, end, scratch = f.parameters
     x, itemsize = _operands(f), tiling.dtype.itemsize
     routine = f.load(POINTER, Value(f, POINTER, "@methods") + x.method * 8)
 
     def block(a: Value, b: Value, c: Value, top: Value, rows: Value, first: Value | int, last: Value) -> None:
-        c = c + top * x.columns * itemsize
-        with f.when(x.depth.equals(0)), f.loop(0, rows) as i, f.loop(first, last) as j:
-            f.store(f.constant(ir.Type.of(tiling.dtype), 0), c + (i * x.columns + j) * itemsize)
+        c = c + top * x.n * itemsize
+        with f.when(x.k.equals(0)), f.loop(0, rows) as i, f.loop(first, last) as j:
+            f.store(f.constant(ir.Type.of(tiling.dtype), 0), c + (i * x.n + j) * itemsize)
         with f.when(rows > 0):
-            f.call(routine.text, words, a + top * x.a_row, b, c, rows, first, last, scratch)
+            f.call(routine.text, args, a + top * x.rs_a, b, c, rows, first, last, scratch)
 
     with f.when(x.task_rows.equals(0)):
-        block(x.a, x.b, x.c, begin, end - begin, 0, x.columns)
+        block(x.a, x.b, x.c, begin, end - begin, 0, x.n)
     with f.when(x.task_rows.differs(0)), f.loop(begin, end) as unit:
-        down, across = x.rows.blocks_of(x.task_rows), x.columns.blocks_of(x.task_columns)
-        element, top, first = (
-            unit // (down * across),
-            unit // across % down * x.task_rows,
-            unit % across * x.task_columns,
-        )
+        down, across = x.m.blocks_of(x.task_rows), x.n.blocks_of(x.nc)
+        element, top = unit // (down * across), unit // across % down * x.task_rows
+        first = unit % across * x.nc
         a, b = _batch_element(f, x, element)
-        c = x.c + element * x.rows * x.columns * itemsize
-        block(a, b, c, top, (x.rows - top).at_most(x.task_rows), first, (first + x.task_columns).at_most(x.columns))
+        c = x.c + element * x.m * x.n * itemsize
+        block(a, b, c, top, (x.m - top).at_most(x.task_rows), first, (first + x.nc).at_most(x.n))
     return f
 
 
@@ -190,15 +227,13 @@ def _batch_element(f: Function, x: Operands[Value], element: Value) -> tuple[Val
 
 
 def _pack(tiling: Tiling) -> Function:
-    """Its words are the copy's address, b, b_step, b_column, depth, columns and panel. A unit is a panel."""
+    """Packs all of B. Its arguments are the copy's address, b, rs_b, cs_b, k, n and nr. A unit is a panel."""
     f = ir.entry_point()
-    words, begin, end, _ = f.parameters
-    packed, b, step, column, depth, columns, panel = (
-        f.load(POINTER if i < 2 else I64, words + 8 * i) for i in range(7)
-    )
-    with f.loop(begin * panel, end * panel, panel) as j:
-        place = packed + j * depth.blocks_of(tiling.group) * tiling.dtype.itemsize
-        f.call("@pack_panel", place, b + j * column, step, column, depth, (columns - j).at_most(panel))
+    args, begin, end, _ = f.parameters
+    packed, b, rs_b, cs_b, k, n, nr = (f.load(POINTER if i < 2 else I64, args + 8 * i) for i in range(7))
+    with f.loop(begin * nr, end * nr, nr) as jr:
+        place = packed + jr * k.blocks_of(tiling.group) * tiling.dtype.itemsize
+        f.call("@pack_panel", place, b + jr * cs_b, rs_b, cs_b, k, (n - jr).at_most(nr))
     return f
 
 
@@ -208,14 +243,14 @@ def _table(name: str, functions: list[str]) -> str:
 
 def module(tiling: Tiling) -> str:
     """It exports `multiply` and `pack`."""
-    shapes = itertools.product(range(1, TILE_ROWS + 1), range(1, tiling.vectors + 1))
-    inner = {f"tile{rows}x{vectors}": tiles.tile(tiling, rows, vectors) for rows, vectors in shapes}
+    shapes = itertools.product(range(1, MR + 1), range(1, tiling.vectors + 1))
+    inner = {f"tile{rows}x{vectors}": tiles.micro_kernel(tiling, rows, vectors) for rows, vectors in shapes}
     tables = [_table("tiles", [*inner]), _table("methods", [method.name for method in Method])]
     inner |= {
         "pack_panel": packing.pack_panel(tiling),
         "pack_tiles": packing.pack_tiles(tiling),
         **({"round_rows": packing.round_rows(tiling)} if tiling.paired else {}),
-        "panel": _panel(tiling),
+        "macro_kernel": _macro_kernel(tiling),
         "from_packed": _from_packed(tiling),
         "from_unpacked": _from_unpacked(tiling),
         "sum_of_rows": one_row.sum_of_rows(tiling),

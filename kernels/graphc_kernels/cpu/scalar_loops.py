@@ -16,17 +16,17 @@ def is_scalar(loop: Loop) -> bool:
     return False
 
 
-def write_loop(words: KernelArgs, target: Target, loop: Loop) -> Dim:
+def write_loop(args: KernelArgs, target: Target, loop: Loop) -> Dim:
     """The units of work are the steps, which must be run in order, so a long loop can stop between two ranges.
 
     What a step leaves for the next is stored as usual, but read from a register.
     """
-    f, length, (sweep,) = words.function, words.size(loop.length), loop.body[0].sweeps
+    f, length, (sweep,) = args.function, args.size(loop.length), loop.body[0].sweeps
 
     def writer_at(count: Value) -> SweepWriter:
         step = length - 1 - count if loop.reverse else count
-        words.counters = {loop.step: step, loop.parity: step & 1}
-        return SweepWriter(words, target, sweep, [])
+        args.counters = {loop.step: step, loop.parity: step & 1}
+        return SweepWriter(args, target, sweep, [])
 
     _, begin, end, _ = f.parameters
     first = writer_at(begin)

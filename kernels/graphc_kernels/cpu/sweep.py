@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from graphc.graph.dtypes import FLOAT32, FLOAT64
 from graphc.primitives.reductions import identity
 from graphc.program.sweeps import Check, Constant, Index, Load, Op, Store, Strided, Sweep
-from graphc_kernels.cpu import libm
+from graphc_kernels.cpu import libm, tuning
 from graphc_kernels.cpu.access import RowAccess
 from graphc_kernels.cpu.instructions import cast, combine, combine_lanes, compute
 from graphc_kernels.cpu.ir import I64, VOID, Cell, Type, Value
@@ -13,11 +13,9 @@ from graphc_kernels.cpu.kernel_args import KernelArgs
 from graphc_kernels.cpu.target import Target
 from graphc_kernels.math import BASIC_OPS, in_basic_ops
 
-_LONGEST_NARROW_SUM = 2048  # up to here, the lanes alone block a float32 sum well enough
-
 
 def lanes_for(sweep: Sweep, target: Target) -> int:
-    """A short row is one vector, of which LLVM makes as many registers as it takes."""
+    """The vector length. A short row is a single vector, which LLVM splits into as many registers as it needs."""
     floats = {op.dtype for op in sweep.ops if op.dtype.kind == "f"}
     lanes = target.vector_bytes // (8 if floats == {FLOAT64} else 4)
     if isinstance(sweep.width, int) and sweep.width <= 2 * lanes:
@@ -32,11 +30,11 @@ class SweepWriter:
     """
 
     def __init__(
-        self, words: KernelArgs, target: Target, sweep: Sweep, position: Sequence[Value], accumulates: bool = False
+        self, args: KernelArgs, target: Target, sweep: Sweep, position: Sequence[Value], accumulates: bool = False
     ) -> None:
-        self.words, self.f, self.target = words, words.function, target
+        self.args, self.f, self.target = args, args.function, target
         self.sweep, self.lanes = in_basic_ops(sweep), lanes_for(sweep, target)
-        self.memory = RowAccess(words, self.sweep, position, self.lanes, accumulates)
+        self.memory = RowAccess(args, self.sweep, position, self.lanes, accumulates)
         self.values: dict[int, Value] = {}
 
     def write(self, start: Value | int = 0, stop: Value | None = None) -> None:
@@ -48,7 +46,7 @@ class SweepWriter:
         reducing = [store for store in self.sweep.stores if store.combine and not self.memory.accumulates]
         sums = {store: self._new_sum(store) for store in reducing}
         if stop is None and isinstance(width, int) and width <= self.lanes:
-            self._vector(self.words.size(0), None if width == self.lanes else self.words.size(width), varying, sums)
+            self._vector(self.args.size(0), None if width == self.lanes else self.args.size(width), varying, sums)
         else:
             self._columns(start, stop, varying, sums)
         for store, cell in sums.items():
@@ -56,7 +54,10 @@ class SweepWriter:
             self.f.store(cast(total, Type.of(store.view.buffer.dtype).element), self.memory.starts[store.view])
 
     def _compute_uniform_values(self) -> list[int]:
-        """Gives the other ops, level by level: chains that are written side by side hide each other's latency."""
+        """Hoist the ops that are constant along the row, and return the others in order of depth.
+
+        In that order independent chains alternate, and so hide each other's latency.
+        """
         levels: dict[int, int] = {}
         for i, op in enumerate(self.sweep.ops):
             if i in self.values:  # given by the caller
@@ -70,7 +71,7 @@ class SweepWriter:
 
     def _new_sum(self, store: Store) -> Cell:
         dtype, width = store.view.buffer.dtype, self.sweep.width
-        short = isinstance(width, int) and width <= _LONGEST_NARROW_SUM
+        short = isinstance(width, int) and width <= tuning.LONGEST_FLOAT32_SUM
         if store.combine == "add" and dtype == FLOAT32 and not short:
             dtype = FLOAT64
         return Cell(self.f.constant(Type.of(dtype, self.lanes), identity(str(store.combine), dtype)))
@@ -78,7 +79,7 @@ class SweepWriter:
     def _columns(self, start: Value | int, stop: Value | None, varying: list[int], sums: dict[Store, Cell]) -> None:
         width = self.sweep.width
         exact = stop is None and isinstance(width, int) and width % self.lanes == 0
-        stop = stop or self.words.size(width)
+        stop = stop or self.args.size(width)
         if exact or not self.target.has_free_masks:
             whole = stop - (stop - start) % self.lanes
             with self.f.loop(start, whole, self.lanes) as column:
@@ -94,7 +95,7 @@ class SweepWriter:
             self.values[i] = self.compute(self.sweep.ops[i])
         self.memory.store_all([store for store in self.sweep.stores if store not in sums], self.values, self.lanes)
         for store, total in sums.items():
-            kind, value = str(store.combine), self.f.spread(self.values[store.value], self.lanes)
+            kind, value = str(store.combine), self.f.splat(self.values[store.value], self.lanes)
             if self.memory.mask is not None:
                 value = self.f.select(self.memory.mask, value, identity(kind, store.view.buffer.dtype))
             total.set(combine(kind, total.get(), cast(value, total.type.element)))
@@ -109,9 +110,9 @@ class SweepWriter:
             case Load():
                 return self.memory.load(op.view, *arguments)
         lanes = max(argument.type.lanes for argument in arguments)
-        arguments = [self.f.spread(argument, lanes) for argument in arguments]
+        arguments = [self.f.splat(argument, lanes) for argument in arguments]
         if isinstance(op, Check):
-            return self._check(self.words.read(op.failure), *arguments)
+            return self._check(self.args.read(op.failure), *arguments)
         if op.name not in BASIC_OPS:
             return libm.call(self.target, op.name, arguments)
         return compute(op.name, Type.of(op.dtype).element, arguments)

@@ -22,22 +22,22 @@ def read_across(kernel: RowKernel) -> list[View]:
 
 
 def write_in_squares(
-    words: KernelArgs, target: Target, kernel: RowKernel, outer: Sequence[Value], first: Value, last: Value
+    args: KernelArgs, target: Target, kernel: RowKernel, outer: Sequence[Value], first: Value, last: Value
 ) -> None:
     """The rows from `first` to `last` along the last row axis, at the position `outer` on the others."""
-    f, (sweep,) = words.function, kernel.sweeps
-    side, width = lanes_for(sweep, target), words.size(sweep.width)
+    f, (sweep,) = args.function, kernel.sweeps
+    side, width = lanes_for(sweep, target), args.size(sweep.width)
     squares = {view: _square_for(view, side) for view in read_across(kernel)}
-    rooms = {view: words.start(square) for view, square in squares.items()}
+    rooms = {view: args.start(square) for view, square in squares.items()}
     staged = sweep.with_views(lambda view: squares.get(view, view))
     with f.loop(first, last, side) as top, f.loop(0, width, side) as left:
         for view, square in squares.items():
             itemsize = view.buffer.dtype.itemsize
-            for i, row in enumerate(transposed(_columns(words, view, [*outer, top], left, last - top, side))):
+            for i, row in enumerate(transposed(_columns(args, view, [*outer, top], left, last - top, side))):
                 f.store(row, rooms[view] + i * side * itemsize)
-            words.locals[square.buffer] = rooms[view] + (top * side + left) * -itemsize
+            args.locals[square.buffer] = rooms[view] + (top * side + left) * -itemsize
         with f.loop(top, (top + side).at_most(last)) as row:
-            SweepWriter(words, target, staged, [*outer, row]).write(left, (left + side).at_most(width))
+            SweepWriter(args, target, staged, [*outer, row]).write(left, (left + side).at_most(width))
 
 
 def _square_for(view: View, side: int) -> View:
@@ -46,12 +46,12 @@ def _square_for(view: View, side: int) -> View:
 
 
 def _columns(
-    words: KernelArgs, view: View, position: Sequence[Value], left: Value, rows: Value, side: int
+    args: KernelArgs, view: View, position: Sequence[Value], left: Value, rows: Value, side: int
 ) -> list[Value]:
     """`side` columns from `left` on, down from `position`. Past the last column, it is repeated."""
-    f, itemsize = words.function, view.buffer.dtype.itemsize
-    start, last, pitch = words.row_start(view, position), words.size(view.shape[-1] - 1), view.strides[-1] * itemsize
-    places = [start + (left + i).at_most(last) * words.size(pitch) for i in range(side)]
+    f, itemsize = args.function, view.buffer.dtype.itemsize
+    start, last, pitch = args.row_start(view, position), args.size(view.shape[-1] - 1), view.strides[-1] * itemsize
+    places = [start + (left + i).at_most(last) * args.size(pitch) for i in range(side)]
     for place in places:
         f.prefetch(place + side * itemsize, 2)
     return [f.load(Type.of(view.buffer.dtype, side), place, f.first_lanes(rows, side)) for place in places]
@@ -62,5 +62,5 @@ def transposed(rows: list[Value]) -> list[Value]:
     f, n = rows[0].function, len(rows)
     low, high = ([start + i // 2 + i % 2 * n for i in range(n)] for start in (0, n // 2))
     for _ in range(n.bit_length() - 1):
-        rows = [f.shuffle(rows[i], rows[i + n // 2], picks) for i in range(n // 2) for picks in (low, high)]
+        rows = [f.shuffle(rows[i], rows[i + n // 2], order) for i in range(n // 2) for order in (low, high)]
     return rows

@@ -10,18 +10,15 @@ from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel
 from graphc.program.split_reductions import partial_results
 from graphc.program.sweeps import Store, Sweep
+from graphc_kernels.cuda import tuning
 from graphc_kernels.cuda.elements import Element, combined
 from graphc_kernels.cuda.scalars import TYPES, literal
 from graphc_kernels.cuda.target import THREADS, WARP
 from graphc_kernels.cuda.writer import Writer
 
-_REDUCED_ROWS = 16  # the fewest in a chunk
-_SCATTERED_ROWS = 128
-_TILE = 4 * WARP  # the columns that a warp scatters
-
 
 def column_work(kernel: ColumnKernel, threads: int) -> "Reduction | Scatter":
-    """Work for about so many threads. With 0, rows are not cut into chunks."""
+    """The kernel as work for about `threads` threads. With 0, its rows are not cut into chunks."""
     return (Scatter if kernel.scatters else Reduction)(kernel, threads)
 
 
@@ -62,7 +59,8 @@ class Reduction(_Chunked):
     def __init__(self, kernel: ColumnKernel, threads: int) -> None:
         columns = sizes.product(kernel.target.shape)
         rows = sizes.product(kernel.reduced)
-        super().__init__(kernel, _between_one_and(threads // columns, rows // _REDUCED_ROWS) if threads else 1)
+        chunks = _between_one_and(threads // columns, rows // tuning.ROWS_PER_REDUCED_CHUNK) if threads else 1
+        super().__init__(kernel, chunks)
         self.units = columns * self.chunks
 
     def write(self, w: Writer) -> None:
@@ -86,11 +84,11 @@ class Scatter(_Chunked):
 
     def __init__(self, kernel: ColumnKernel, threads: int) -> None:
         rows, self.places = sizes.product(kernel.reduced), kernel.target.shape[-2]
-        self.tiles = (kernel.sweep.width + _TILE - 1) // _TILE
+        self.tiles = (kernel.sweep.width + tuning.SCATTERED_COLUMNS - 1) // tuning.SCATTERED_COLUMNS
         tiles = sizes.product(kernel.kept) * self.tiles
         # The chunks' results never take more room than the rows that are scattered.
-        chunks = _between_one_and(sizes.smaller(rows // _SCATTERED_ROWS, rows // self.places), 256) if threads else 1
-        chunks = 1 if kernel.in_place else chunks
+        wanted = sizes.smaller(rows // tuning.ROWS_PER_SCATTERED_CHUNK, rows // self.places)
+        chunks = _between_one_and(wanted, tuning.MOST_SCATTERED_CHUNKS) if threads and not kernel.in_place else 1
         super().__init__(kernel, chunks)
         self.classes = _between_one_and(threads // WARP // tiles // chunks, self.places) if threads else 1
         self.shape = (*kernel.kept, chunks, self.classes, self.tiles)
@@ -100,8 +98,9 @@ class Scatter(_Chunked):
         with w.scope(f"for (i64 unit = first + thread() / {WARP}; unit < last; unit += THREADS / {WARP})"):
             *kept, chunk, own, tile = w.unravel("unit", self.shape, "i")
             w.line(f"const i64 chunk = {chunk}, lane = thread() % {WARP};")
-            w.line(f"const i64 stop = least<i64>(({tile} + 1) * {_TILE}, {w.size(self.sweep.width)});")
-            columns = f"for (i64 j = {tile} * {_TILE} + lane; j < stop; j += {WARP})"
+            width = tuning.SCATTERED_COLUMNS
+            w.line(f"const i64 stop = least<i64>(({tile} + 1) * {width}, {w.size(self.sweep.width)});")
+            columns = f"for (i64 j = {tile} * {width} + lane; j < stop; j += {WARP})"
             result, classes = self.declare_result(w), w.size(self.classes)
             if not self.kernel.in_place:
                 with w.scope(f"for (i64 place = {own}; place < {w.size(self.places)}; place += {classes})"):

@@ -23,7 +23,7 @@ struct Minimum {
     template <class T> static INLINE T of(T a, T b) { return b < a || b != b ? b : a; }
 };
 
-// The status words. Only the first check that fails is recorded: later ones may be its consequence.
+// The status numbers. Only the first check that fails is recorded: later ones may be its consequence.
 enum { FAILURE, VALUE, LIMIT, STALLED };
 
 template <class T> INLINE T checked(T x, bool ok, i64 limit, i64* status, i64 failure) {
@@ -32,12 +32,12 @@ template <class T> INLINE T checked(T x, bool ok, i64 limit, i64* status, i64 fa
     return 0;
 }
 
-// The threads that share a row. All crews of a block move in step, whether or not they have a row.
-struct Crew {
+// The threads that share a row. All groups of a block move in step, whether or not they have a row.
+struct ThreadGroup {
     int lanes, lane, index, count;
 
     // As many lanes as `rows` leave for each, between two powers of two.
-    INLINE Crew(i64 rows, int fewest_lanes, int most_lanes) {
+    INLINE ThreadGroup(i64 rows, int fewest_lanes, int most_lanes) {
         int row_bits = 32 - leading_zeros((u32)least<i64>(most<i64>(rows, 1), THREADS) - 1);
         lanes = most(fewest_lanes, least(THREADS >> row_bits, most_lanes));
         int bits = lowest_bit(lanes);
@@ -62,26 +62,26 @@ struct Crew {
 };
 
 // The blocks that share rows of a loop. They must all be resident.
-struct Team {
+struct BlockGroup {
     u32 *counter, expected;
     i64* status;
 
-    // False if the others did not come. The block must then leave.
-    INLINE bool exchange(int members) {
+    // False if the other blocks did not arrive in time. This one must then return.
+    INLINE bool barrier(int group_size) {
         block_barrier();
-        expected += members;
-        bool met = true;
+        expected += group_size;
+        bool complete = true;
         if (thread() == 0) {
             arrive(counter);
-            for (int spins = 0; met && (i32)(arrivals(counter) - expected) < 0; spins++) met = spins < MOST_SPINS;
-            if (!met) status[STALLED] = 1;
+            for (int spins = 0; complete && (i32)(arrivals(counter) - expected) < 0; spins++) complete = spins < MOST_SPINS;
+            if (!complete) status[STALLED] = 1;
         }
-        return block_barrier_all(met);
+        return block_barrier_all(complete);
     }
 };
 
-// Of every PERIOD columns, each member of a team owns EACH. This gives its `i`th, or -1.
-template <int PERIOD, int EACH> INLINE int owned_column(int member, int i) {
-    int within = member * EACH + i % EACH;
+// Of every PERIOD columns, each block of a group owns EACH. This gives its `i`th, or -1.
+template <int PERIOD, int EACH> INLINE int owned_column(int rank, int i) {
+    int within = rank * EACH + i % EACH;
     return within < PERIOD ? i / EACH * PERIOD + within : -1;
 }

@@ -31,7 +31,7 @@ class Element:
             case Load():
                 return self.place(op.view, *args) + " != 0" * (op.dtype == BOOL)
             case Check():
-                return f"checked({', '.join(args)}, {self.w.word(Address(STATUS))}, {self.w.word(op.failure)})"
+                return f"checked({', '.join(args)}, {self.w.argument(Address(STATUS))}, {self.w.argument(op.failure)})"
         return expression(op.name, op.dtype, self.ops[op.args[0]].dtype, args)
 
     def place(self, view: View, shift: str | None = None) -> str:
@@ -48,7 +48,7 @@ class Element:
 
 
 def _loads_first(ops: Sequence[Op]) -> list[int]:
-    """So that they are all in flight together: a division branches, and a load is not moved up past a branch."""
+    """The ops with loads first, to be in flight together. The compiler moves none past a division, which branches."""
     early: set[int] = set()
     for i, op in reversed(list(enumerate(ops))):
         if isinstance(op, Strided) or i in early:

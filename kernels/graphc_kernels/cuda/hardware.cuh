@@ -1,7 +1,7 @@
 // Everything that a kernel needs from the hardware. The rest of the text is plain C++, and includes nothing.
 
 #define KERNEL(name, blocks_per_processor) \
-    extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_processor) name(const name##_words w)
+    extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_processor) name(const name##_arguments w)
 #define INLINE __device__ __forceinline__
 
 extern __shared__ __align__(16) char dynamic_shared_memory[];

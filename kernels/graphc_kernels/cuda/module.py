@@ -4,10 +4,12 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
+from typing import Protocol
 
+from graphc.graph.sizes import Dim
 from graphc.program.arguments import Address
+from graphc.program.program import ColumnKernel, RowKernel
 from graphc_kernels.cuda.target import RESERVED_SHARED_BYTES, THREADS
-from graphc_kernels.cuda.work import Work
 from graphc_kernels.cuda.writer import STATUS, LaunchArgument, Setting, Writer
 
 # A compiler puts this first, then a header such as hardware.cuh, then a module's text.
@@ -26,36 +28,56 @@ def header(name: str) -> str:
     return resources.files(__package__).joinpath(f"{name}.cuh").read_text()
 
 
+class Work(Protocol):
+    """A Program kernel as `units`, of which a block can do any range. It takes `grain` of them to keep it busy.
+
+    Each row of the kernel is an equal run of units.
+    """
+
+    @property
+    def kernel(self) -> RowKernel | ColumnKernel: ...
+
+    units: Dim
+    grain: int
+    scratch_bytes: int
+
+    def write(self, w: Writer) -> None:
+        """Code for all threads of a block, which does the units from `first` to `last`.
+
+        No block gets more than `share` units, and `scratch` points to shared memory.
+        """
+
+
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """The kernel `name` takes `words` as one struct."""
+    """The kernel `name` takes `arguments` as one struct."""
 
     name: str
-    words: list[LaunchArgument]
+    arguments: list[LaunchArgument]
     shared_bytes: int
 
 
 class Module:
     def __init__(self) -> None:
-        self.names: dict[str, str] = {}  # kernels that differ only in their words share their code
+        self.names: dict[str, str] = {}  # kernels that differ only in their arguments share their code
         self.headers = ["common"]
 
     def define(self, w: Writer, shared_bytes: int, blocks_per_processor: int) -> Routine:
         name = self.names.setdefault(w.definition(blocks_per_processor), f"kernel{len(self.names)}")
-        return Routine(name, list(w.words), RESERVED_SHARED_BYTES + shared_bytes)
+        return Routine(name, list(w.arguments), RESERVED_SHARED_BYTES + shared_bytes)
 
     def side_by_side(self, works: Sequence[Work], commits: bool) -> Routine:
         """One kernel for independent works. Each has the blocks up to its "end", with a "share" of units for each."""
         w = Writer()
         if commits:
-            status = w.word(Address(STATUS))
+            status = w.argument(Address(STATUS))
             w.line(f"if ({status}[FAILURE] || {status}[STALLED]) return;")
         w.line(DECLARE_SCRATCH)
         start = "0"
         for part, work in enumerate(works):
-            end = w.word(Setting("end", part))
+            end = w.argument(Setting("end", part))
             with w.scope(f"{'else ' * bool(part)}if (block() < {end})"):
-                w.line(f"const i64 share = {w.word(Setting('share', part))}, first = (block() - {start}) * share;")
+                w.line(f"const i64 share = {w.argument(Setting('share', part))}, first = (block() - {start}) * share;")
                 w.line(f"const i64 last = least(first + share, {w.size(work.units)});")
                 work.write(w)
             start = end

@@ -10,20 +10,20 @@ from graphc.program.memory import Buffer, View
 from graphc.program.program import ColumnKernel, Item, Loop, Product, RowKernel
 from graphc.program.sweeps import Sweep
 from graphc_kernels.cuda.columns import column_work
+from graphc_kernels.cuda.module import Work
 from graphc_kernels.cuda.rows import is_plain, product_as_rows, row_work
-from graphc_kernels.cuda.work import Work
 
 
 @dataclass(eq=False)
 class ByRows:
-    """Work whose rows are dealt out to the members of a team."""
+    """Work whose rows are dealt out to the blocks of a group."""
 
     work: Work
 
 
 @dataclass(eq=False)
 class ByColumns:
-    """A plain sweep, of which each member does the columns that it owns."""
+    """A plain sweep, of which each block does the columns that it owns."""
 
     sweep: Sweep
     period: int
@@ -31,7 +31,7 @@ class ByColumns:
 
 @dataclass(eq=False)
 class ByWeights:
-    """A product with constant weights, of which each member keeps the columns that it owns."""
+    """A product with constant weights, of which each block keeps the columns that it owns."""
 
     product: Product
     period: int
@@ -41,7 +41,7 @@ Stage: TypeAlias = ByRows | ByColumns | ByWeights
 
 
 def staged_products(loop: Loop) -> list[Product]:
-    """Those whose right operand is a matrix of literal size that is the same in every step."""
+    """The products whose weights can stay on chip: a matrix of literal size that is the same in every step."""
     written = {access.view.buffer.root for access in loop.accesses() if access.writes}
     return [
         product
@@ -54,7 +54,10 @@ def staged_products(loop: Loop) -> list[Product]:
 
 
 def stages_of(loop: Loop, period: int | None) -> list[Stage]:
-    """Members own the same part of every `period` columns: all the gates of their hidden units, in a gated cell."""
+    """The body as stages, in which a block owns the same part of every `period` columns.
+
+    In a gated cell that gives it all the gates of its hidden units.
+    """
     staged = staged_products(loop)
     stages = (stage for kernel in loop.body for stage in _stages(loop, kernel, staged, period))
     return [stage for stage in stages if not isinstance(stage, ByRows) or stage.work.units != 0]
@@ -114,7 +117,7 @@ def _accesses(loop: Loop, stage: Stage) -> Iterator[tuple[Buffer, bool, Hashable
 
 
 def has_whole_rows(loop: Loop, stage: ByRows) -> bool:
-    """Whether members get whole rows of the batch. Otherwise they get equal runs of the stage's units."""
+    """Whether blocks get whole rows of the batch. Otherwise they get equal runs of the stage's units."""
     return loop.batch is not None and stage.work.kernel.row_shape[:1] == (loop.batch,)
 
 
@@ -126,8 +129,8 @@ def _place(loop: Loop, buffer: Buffer, step: int) -> Hashable:
     return (buffer, step) if loop.step in sizes.names(buffer.start) else buffer
 
 
-def exchanges(loop: Loop, stages: Sequence[Stage]) -> set[Stage]:
-    """The stages before which a team must meet, because a member touches what another one has touched since."""
+def barriers(loop: Loop, stages: Sequence[Stage]) -> set[Stage]:
+    """The stages before which a block group needs a barrier, because a block touches what another has touched."""
     accesses = {stage: set(_accesses(loop, stage)) for stage in stages}
     before, touched = set[Stage](), Touches()
     for step in range(3):  # enough for a carry to come back to its first place

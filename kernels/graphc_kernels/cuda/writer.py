@@ -1,4 +1,4 @@
-"""The text of one kernel as it is written, and the 64-bit words that are its arguments."""
+"""The text of one kernel as it is written, and the 64-bit numbers that are its arguments."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ class Writer:
 
     def __init__(self, counters: Mapping[str, str] | None = None) -> None:
         self.counters = counters or {}
-        self.words: dict[LaunchArgument, str] = {}
+        self.arguments: dict[LaunchArgument, str] = {}
         self.locals: dict[Buffer, str] = {}
         self.lines: list[str] = []
         self.depth = 1
@@ -46,12 +46,12 @@ class Writer:
         self.depth -= 1
         self.line("}")
 
-    def word(self, word: LaunchArgument) -> str:
-        return "w." + self.words.setdefault(word, f"a{len(self.words)}")
+    def argument(self, argument: LaunchArgument) -> str:
+        return "w." + self.arguments.setdefault(argument, f"a{len(self.arguments)}")
 
     def size(self, dim: Dim) -> str:
         fixed, factors = split_by_counters(dim, self.counters)
-        start = f"{fixed}LL" if isinstance(fixed, int) else self.word(fixed)
+        start = f"{fixed}LL" if isinstance(fixed, int) else self.argument(fixed)
         moving = self._scaled([(self.counters[name], factor) for name, factor in factors])
         return f"({' + '.join([start, *moving])})" if moving else start
 
@@ -64,16 +64,16 @@ class Writer:
         return f"({' + '.join([self.size(view.offset), *terms])})"
 
     def element(self, view: View, position: Sequence[str], shift: str | None = None, aligned: bool = False) -> str:
-        """The element at `position`. Views of one buffer share a word where they can.
+        """The element at `position`. Views of one buffer share an argument where they can.
 
-        With `aligned`, the compiler is told if the word is the start of a buffer, so that it can use wide loads.
+        With `aligned`, the compiler is told if the argument is the start of a buffer, so that it can use wide loads.
         """
         terms = self._scaled(list(zip(position, view.strides, strict=True))) + ([shift] if shift else [])
         if view.buffer in self.locals:
             base, rest = self.locals[view.buffer], view.offset
         else:
             address, rest = base_address(view, self.counters)
-            base = f"aligned({self.word(address)})" if aligned and address.offset == 0 else self.word(address)
+            base = f"aligned({self.argument(address)})" if aligned and address.offset == 0 else self.argument(address)
         return f"{base}[{' + '.join(terms if terms and rest == 0 else [*terms, self.size(rest)])}]"
 
     def unravel(self, flat: str, shape: Shape, prefix: str) -> list[str]:
@@ -87,6 +87,10 @@ class Writer:
 
     def definition(self, blocks_per_processor: int) -> str:
         """The kernel, with `$` for its name."""
-        types = [f"{stored_type(word.buffer.dtype)}*" if isinstance(word, Address) else "i64" for word in self.words]
-        fields = " ".join(f"{type} {name};" for type, name in zip(types, self.words.values()))
-        return "\n".join([f"struct $_words {{ {fields} }};", f"KERNEL($, {blocks_per_processor}) {{", *self.lines, "}"])
+        fields = " ".join(f"{_type_of(argument)} {name};" for argument, name in self.arguments.items())
+        head = f"struct $_arguments {{ {fields} }};", f"KERNEL($, {blocks_per_processor}) {{"
+        return "\n".join([*head, *self.lines, "}"])
+
+
+def _type_of(argument: LaunchArgument) -> str:
+    return f"{stored_type(argument.buffer.dtype)}*" if isinstance(argument, Address) else "i64"

@@ -13,10 +13,11 @@ import graphc as gx
 from graphc.program.program import Loop, Product, RowKernel, kernels
 from graphc.runtime import cores
 from graphc_backends import cache
-from graphc_backends.numba import costs, native, opcodes
+from graphc_backends.numba import native, opcodes
 from graphc_backends.numba.autotuner import ThreadAutotuner
 from graphc_backends.numba.executor import Call
 from graphc_backends.numba.plan import PlanWriter
+from graphc_kernels.cpu import tuning
 
 
 def language_model(cell_type=gx.nn.LSTMCell, hidden=40, **options):
@@ -95,7 +96,7 @@ def test_a_step_is_one_native_call_with_no_python_in_the_loop():
 @pytest.mark.parametrize("threads", [2, 3, 16, 64])
 def test_any_number_of_threads_gives_the_reference(threads, monkeypatch):
     monkeypatch.setattr(cores, "count", lambda: 64)
-    monkeypatch.setattr(costs, "TASK", 50)  # so that small work is shared too
+    monkeypatch.setattr(tuning, "MIN_TASK_CYCLES", 50)  # so that small work is shared too
     function, reference = language_model(hidden=70, threads=threads), language_model(hidden=70, backend="numpy")
     for shape in [(3, 1), (2, 5), (3, 131), (20, 140)]:
         for result, expected in zip(function(tokens_of(*shape)), reference(tokens_of(*shape))):

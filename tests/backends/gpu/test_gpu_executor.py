@@ -152,12 +152,12 @@ def test_without_a_card_or_a_library_the_error_says_so(library, message, monkeyp
     class CUDARuntimeError(RuntimeError):
         pass
 
-    def current_card():
+    def current_device():
         raise RuntimeError("libcublas is missing") if library else CUDARuntimeError("cudaErrorNoDevice")
 
     monkeypatch.setitem(sys.modules, "cupy.cuda.runtime", types.SimpleNamespace(CUDARuntimeError=CUDARuntimeError))
     monkeypatch.setitem(
-        sys.modules, "graphc_backends.cupy.cuda_device", types.SimpleNamespace(current_card=current_card)
+        sys.modules, "graphc_backends.cupy.cuda_device", types.SimpleNamespace(current_device=current_device)
     )
     with pytest.raises(gx.GraphcError, match=message):
         trainer()

@@ -24,8 +24,8 @@ def replacing(pattern, replacement):
 FAULTS = {
     "no barrier between stages": (40, r"(?m)^        block_barrier\(\);\n(?=        \{)", ""),
     "no barrier after the left operand": (40, r"(fill\(tile, start, count, left\);)\s*block_barrier\(\);", r"\1"),
-    "no exchange": (160, r"if \(!team.exchange\(\d+\)\) return;", "block_barrier();"),
-    "a shifted index": (160, r"member \* EACH \+ i % EACH", "member * EACH + i % EACH + 1"),
+    "no barrier": (160, r"if \(!block_group.barrier\(\d+\)\) return;", "block_barrier();"),
+    "a shifted index": (160, r"rank \* EACH \+ i % EACH", "rank * EACH + i % EACH + 1"),
 }
 
 
@@ -56,7 +56,7 @@ def test_the_emulator_shows_a_missing_barrier_between_sweeps(emulate):
     expected = gx.compile([x], z, backend="numpy")(data)
     emulate()
     np.testing.assert_allclose(gx.compile([x], z, backend="cupy")(data), expected, rtol=1e-5)
-    emulate(edit=replacing(r"crew.barrier\(\);|block_barrier\(\);", ""))
+    emulate(edit=replacing(r"group.barrier\(\);|block_barrier\(\);", ""))
     assert not np.allclose(gx.compile([x], z, backend="cupy")(data), expected, rtol=1e-2)
 
 

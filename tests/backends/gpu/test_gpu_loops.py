@@ -61,7 +61,7 @@ def test_launches_for_each_step_give_the_reference_results(name, monkeypatch):
 def test_blocks_with_more_rows_than_a_tile(hidden, precision, gpu, always_persistent):
     model = stock(LSTM, hidden)
     function = model.compiled(precision=precision)
-    rows = 9 * gpu.target.processors // function.executor.code.repeats[0].kernel.members - 2
+    rows = 9 * gpu.target.processors // function.executor.code.repeats[0].kernel.group_size - 2
     assert model.error(function, 2, rows) < (2e-5 if precision == "float32" else 3e-3)
 
 
@@ -84,9 +84,9 @@ def test_tensor_cores_round_the_factors_and_nothing_else(precision, hidden, tier
     assert all("tensor cores" in note for note in function.executor.notes().values())
 
 
-def test_a_gated_cell_needs_one_exchange_a_step():
+def test_a_gated_cell_needs_one_barrier_a_step():
     text = stock(LSTM, 160).compiled().explain()
-    assert text.count("tier 3") == text.count("with 1 exchange a step") == 2
+    assert text.count("tier 3") == text.count("with 1 barrier a step") == 2
 
 
 def test_weights_too_large_for_the_chip_are_tier_one(gpu):

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphc.graph.dtypes import FLOAT32, DType
+from graphc_kernels.cuda import tuning
 from graphc_kernels.cuda.scalars import TYPES
 from graphc_kernels.cuda.target import THREADS, WARP, Target, blocks_of
 
 _PACK_BYTES = 16
-_PACKS_IN_REGISTERS = 32  # 128 of a thread's registers
 
 
 class Unit(NamedTuple):
-    """The arithmetic. `lanes` threads multiply `rows` rows by a pack of `wide` columns and `deep` words."""
+    """An arithmetic unit: `lanes` threads multiply `rows` rows by a pack of `wide` columns and `deep` words."""
 
     name: str
     word_bytes: int
@@ -75,8 +75,8 @@ def arrange(unit: Unit, depth: int, columns: int) -> Staging | None:
 
 
 def with_registers(stagings: Sequence[Staging]) -> list[Staging]:
-    """As much of the weights as there are registers for."""
-    free, result = _PACKS_IN_REGISTERS, []
+    """The same layouts, with as much of the weights in registers as fits."""
+    free, result = tuning.PACKS_IN_REGISTERS, []
     for staging in stagings:
         result.append(staging._replace(held=min(staging.steps, free // staging.each)))
         free -= result[-1].held * staging.each
