@@ -51,13 +51,14 @@ class HostFunction:
         except Exception as error:
             self.annotate(error)
             raise
-        return self._checked(returned, shapes)
+        return self.checked(returned, shapes)
 
     def annotate(self, error: BaseException) -> None:
         """Add the user's line to an exception that the function has raised."""
         error.add_note(f"in {self} (at {self.source}); no variable has changed")
 
-    def _checked(self, returned: Any, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    def checked(self, returned: Any, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+        """What the function has returned, as a flat list. It must have the right structure, shapes and kinds."""
         try:
             values = tree.leaves_like(self.results, returned)
         except GraphcError as error:

@@ -20,7 +20,9 @@ void emulated_mma(float* c, const u32* a, u32 b0, u32 b1, bool bfloat16);
 #define BINARY(name) float name##f(float, float); double name(double, double);
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh)
 UNARY(acosh) UNARY(atanh) UNARY(erf) UNARY(sqrt) UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint)
-BINARY(atan2) BINARY(pow) BINARY(fmod) BINARY(copysign)
+UNARY(cbrt) UNARY(erfc) UNARY(lgamma) UNARY(tgamma) UNARY(j0) UNARY(j1) UNARY(y0) UNARY(y1) UNARY(logb)
+UNARY(exp) UNARY(exp2) UNARY(exp10) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(tanh)
+BINARY(atan2) BINARY(pow) BINARY(fmod) BINARY(copysign) BINARY(hypot) BINARY(nextafter) BINARY(fdim)
 float fmaf(float, float, float);
 double fma(double, double, double);
 }

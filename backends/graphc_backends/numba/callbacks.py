@@ -1,8 +1,10 @@
-"""Calls from the middle of a plan back into Python."""
+"""Host calls as the scheduler sees them: Python objects, or adapters for Numba functions."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,26 +16,51 @@ from graphc_backends.numba import opcodes
 
 
 class Callback:
-    """The scheduler calls this object with the GIL, and an exception in it fails the running call.
-
-    Native code would have the opcode CALL_BACK, and report a failure as kernels do, through a Failure in its `arguments`.
-    """
-
-    opcode = opcodes.CALL_PYTHON
+    """What a plan needs for one host call: an opcode, the address of a function, and that function's arguments."""
 
     def __init__(self, call: HostCall) -> None:
-        self.call, self.views = call, [*call.inputs, *call.outputs]
-        self.arguments: list[Argument] = [each for view in self.views for each in (Address.of(view), *view.shape)]
-        self.address = id(self)
+        self.arguments: list[Argument] = [
+            each for view in (*call.inputs, *call.outputs) for each in (Address.of(view), *view.shape)
+        ]
+        if call.function.is_jitted and (adapter := _adapter_for(call)):
+            self._python = functools.partial(_finish, call, len(self.arguments))
+            self.opcode, self.address = opcodes.CALL_BACK, adapter
+            self.arguments.append(id(self._python))
+        else:
+            self._python = functools.partial(_call_python, call, len(self.arguments))
+            self.opcode, self.address = opcodes.CALL_PYTHON, id(self._python)
 
-    def __call__(self, arguments: Array) -> None:
-        arrays, count = self._arrays(iter(arguments[: len(self.arguments)].tolist())), len(self.call.inputs)
-        inputs, outputs = [array.copy() for array in arrays[:count]], arrays[count:]
-        for output, result in zip(outputs, self.call.function([y.shape for y in outputs], *inputs)):
-            output[...] = result
 
-    def _arrays(self, arguments: Iterator[int]) -> list[Array]:
-        return [_array_at(next(arguments), [next(arguments) for _ in view.shape], view) for view in self.views]
+def _adapter_for(call: HostCall) -> int | None:
+    from graphc_backends.numba import jitted  # importing Numba takes longer than a warm compile
+
+    return jitted.adapter_for(call)
+
+
+def _call_python(call: HostCall, count: int, arguments: Array) -> None:
+    inputs, outputs = _arrays(call, arguments[:count].tolist())
+    _store(outputs, call.function([y.shape for y in outputs], *(x.copy() for x in inputs)))
+
+
+def _finish(call: HostCall, count: int, address: int, returned: Any, exception: BaseException | None) -> None:
+    """Take over from an adapter: raise the function's exception, or check and store what it has returned."""
+    if exception is not None:
+        call.function.annotate(exception)
+        raise exception
+    _, outputs = _arrays(call, (ctypes.c_int64 * count).from_address(address))
+    _store(outputs, call.function.checked(returned, [y.shape for y in outputs]))
+
+
+def _store(outputs: Sequence[Array], results: Sequence[Array]) -> None:
+    for output, result in zip(outputs, results):
+        output[...] = result
+
+
+def _arrays(call: HostCall, arguments: Iterable[int]) -> tuple[list[Array], list[Array]]:
+    """The inputs and the outputs, where they lie."""
+    rest = iter(arguments)
+    arrays = [_array_at(next(rest), [next(rest) for _ in x.shape], x) for x in (*call.inputs, *call.outputs)]
+    return arrays[: len(call.inputs)], arrays[len(call.inputs) :]
 
 
 def _array_at(address: int, shape: list[int], view: View) -> Array:

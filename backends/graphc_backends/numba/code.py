@@ -48,8 +48,9 @@ class Code:
         used = {access.view.buffer for kernel in self.kernels for access in kernel.accesses()}
         self.arrays = {buffer: _array_of(buffer) for buffer in used if buffer.role in ("variable", "constant")}
         self.callbacks = {kernel: Callback(kernel) for kernel in self.kernels if isinstance(kernel, HostCall)}
-        callees: list[Routine | Callback] = [*self.routines.values(), *self.callbacks.values()]
-        failures = dict.fromkeys(each for callee in callees for each in callee.arguments if isinstance(each, Failure))
+        failures = dict.fromkeys(
+            each for routine in self.routines.values() for each in routine.arguments if isinstance(each, Failure)
+        )
         self.records = record_positions(failures)
 
     def products(self, dtype: DType) -> Library:
