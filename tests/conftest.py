@@ -1,5 +1,6 @@
 import functools
 import shutil
+import sys
 
 import pytest
 
@@ -48,6 +49,14 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fresh_seed():
     gx.seed(0)
+
+
+@pytest.fixture
+def quick_switching():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -84,9 +85,21 @@ def call_counter(nodes: Iterable[Tensor]) -> Variable:
     """A new count of calls for a function made of `nodes`. `seed` restarts it."""
     stream, readers = _stream.get(), [node for node in nodes if node.op is leaves.CALL_COUNT]
     declared = max(readers, key=lambda node: node.serial).attrs["seed"] if readers else stream.seed
-    counter = Variable(np.array(stream.first_count(declared), INT64), "random.calls", trainable=False)
-    stream.counters[declared, counter.serial] = counter
-    return counter
+    return _Counter(stream.first_count(declared), declared)
+
+
+class _Counter(Variable):
+    """`declared` is the seed that its function's random nodes were declared under."""
+
+    def __init__(self, count: int, declared: int) -> None:
+        super().__init__(np.array(count, INT64), "random.calls", trainable=False)
+        self.__setstate__(({"declared": declared}, {}))
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        """A copy joins the stream too, so that `seed` reaches it."""
+        for name, value in (state[0] | state[1]).items():
+            setattr(self, name, value)
+        _stream.get().counters[state[0]["declared"], self.serial] = self
 
 
 class CountedCalls:

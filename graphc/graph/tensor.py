@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 next_serial = itertools.count().__next__
 
 
+def skip_serials(last: int) -> None:
+    """Make every later serial higher than `last`."""
+    for _ in range(last - next_serial()):
+        next_serial()
+
+
 def _unary(name: str) -> Callable[[Tensor], Tensor]:
     """The operator that calls `gx.<name>`. It is looked up late, since the ops are built on Tensor."""
     return lambda self: getattr(ops, name)(self)
@@ -66,6 +72,14 @@ class Tensor:
         self.free = free
         self.source = source
         self.serial = next_serial()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from graphc.graph import pickling  # it needs the primitives, which need this class
+
+        return pickling.reduce_node(self)
+
+    def __copy__(self) -> Tensor:
+        return self
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -29,6 +31,8 @@ VARIABLE = Primitive(
 
 # Changes a file's arrays in place, given the variables that are being loaded. Both are by name.
 Migration = Callable[[dict[str, Array], Mapping[str, "Variable"]], None]
+
+_live: WeakValueDictionary[int, Variable] = WeakValueDictionary()  # by id
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
@@ -64,11 +68,16 @@ class Variable(Tensor):
         self.host[...] = array
         self.version = 0
         self.fetch: Callable[[Array], None] | None = None
+        _live[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new variable with the same value."""
-        slots = {"frozen": self.frozen, "serves": self.serves}
-        return _new, (type(self), self.value, self.name, self.trainable), (getattr(self, "__dict__", None), slots)
+        from graphc.graph import pickling  # it needs this class
+
+        return pickling.reduce_variable(self)
+
+    def __copy__(self) -> Variable:
+        return copy.deepcopy(self, {id(self.serves): self.serves})
 
     def note(self) -> Any:
         """What a file keeps beside the value, as JSON, for `restored`."""
@@ -92,9 +101,9 @@ class Variable(Tensor):
     @property
     def value(self) -> Array:
         """A read-only copy of the value. Assign to it to change the variable."""
-        copy = Access(reads=[self]).run(Variable._copied, self)
-        copy.flags.writeable = False
-        return copy
+        array = Access(reads=[self]).run(self._copied)
+        array.flags.writeable = False
+        return array
 
     @value.setter
     def value(self, value: Any) -> None:
@@ -112,10 +121,10 @@ class Variable(Tensor):
         self.host[...] = array
 
 
-def _new(kind: type[Variable], array: Array, name: str | None, trainable: bool) -> Variable:
-    variable = object.__new__(kind)
-    Variable.__init__(variable, array, name, trainable)
-    return variable
+def live_serials() -> list[int]:
+    """Those of all variables, in order."""
+    variables = (ref() for ref in _live.valuerefs())  # a list, since other threads may be adding to them
+    return sorted(each.serial for each in variables if each is not None)
 
 
 def read_together(variables: Iterable[Variable]) -> dict[Variable, Array]:
@@ -131,7 +140,7 @@ def assign_together(values: Mapping[Variable, Array]) -> None:
         for each in values:
             each.current()
             each.version += 1
-        copy: Callable[..., None] = np.ndarray.__setitem__
-        deque(map(copy, [each.host for each in values], itertools.repeat(...), values.values()), maxlen=0)
+        put: Callable[..., None] = np.ndarray.__setitem__
+        deque(map(put, [each.host for each in values], itertools.repeat(...), values.values()), maxlen=0)
 
     Access(writes=values).run(assign)

@@ -14,6 +14,7 @@ from graphc.compiler.rewrite import Rewrites
 from graphc.errors import DivergedError, GraphcError, SkippedStepWarning
 from graphc.graph import dtypes, tree, walk
 from graphc.graph.locks import Access
+from graphc.graph.pickling import Snapshot
 from graphc.graph.sizes import Size
 from graphc.graph.streams import CountedCalls, call_counter
 from graphc.graph.tensor import Tensor
@@ -51,42 +52,66 @@ class Function:
         precision: str,
         optimize: bool,
     ) -> None:
-        self._executor_type = backends.find(backend)
-        if precision not in self._executor_type.precisions:
-            offered = ", ".join(self._executor_type.precisions)
-            raise GraphcError(f"the {backend} backend has no precision {precision!r}: it offers {offered}")
-        self._convert = getattr(self._executor_type, "convert", dtypes.convert)
-        self._options = (threads, precision, optimize)
+        self._configure(backend, threads, precision, optimize)
         self._structure = tree.map_leaves(as_tensor, outputs)
         self._outputs: list[Tensor] = tree.leaves(self._structure)
         self._updates, ok = effects.collect(self._outputs, updates)
         self._guarded = ok is not None
         self._outputs += [] if ok is None else [ok]
-        self._counted = self._count_calls()
+        self._counter = self._count_calls()
+        self._skipped_in_a_row = 0
+        self._compile(inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The declared graph, which a copy compiles again."""
+        declared = ("_structure", "_outputs", "_updates", "_guarded", "_counter", "_skipped_in_a_row")
+        return {
+            "snapshot": Snapshot(self.variables.values()),
+            "options": (self._backend, *self._options),
+            "inputs": self._signature.inputs,
+            "declared": {name: getattr(self, name) for name in declared},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._configure(*state["options"])
+        vars(self).update(state["declared"])
+        self._compile(state["inputs"])
+
+    def __copy__(self) -> "Function":
+        return self
+
+    def _configure(self, backend: str, threads: int | None, precision: str, optimize: bool) -> None:
+        self._backend, self._executor_type = backend, backends.find(backend)
+        if precision not in self._executor_type.precisions:
+            offered = ", ".join(self._executor_type.precisions)
+            raise GraphcError(f"the {backend} backend has no precision {precision!r}: it offers {offered}")
+        self._convert = getattr(self._executor_type, "convert", dtypes.convert)
+        self._options = (threads, precision, optimize)
+
+    def _compile(self, inputs: Sequence[Tensor | Size]) -> None:
         graph = [*self._outputs, *self._updates.values()]
         nodes = walk.nodes([*graph, *self._updates])
         self._signature = Signature(inputs, nodes)
         self.variables = named([node for node in nodes if isinstance(node, Variable)], graph)
         self._variants: dict[tuple[tuple[str, int], ...], tuple[Compilation, Executor]] = {}
         self._bindings: dict[Shapes, Run] = {}
-        self._skipped_in_a_row = 0
-        self._access = Access(reads=self.variables.values(), writes=self._updates)
+        # If the counter is the only update, each call reserves a count and passes it in, so that calls can overlap.
+        self._counted = CountedCalls(self._counter) if self._counter is not None and len(self._updates) == 1 else None
         if self._counted:
-            self._access = Access(reads=self._access.uses - {self._counted.counter})
+            self._access = Access(reads=set(self.variables.values()) - {self._counter})
+        else:
+            self._access = Access(reads=self.variables.values(), writes=self._updates)
         self.step, self.executor = self._variant({})
 
-    def _count_calls(self) -> CountedCalls | None:
-        """Random nodes read a counter that belongs to this function alone.
-
-        If that is the only update, each call reserves a count and passes it as an input, so that calls can overlap.
-        """
+    def _count_calls(self) -> Variable | None:
+        """Random nodes read a counter that belongs to this function alone."""
         graph = [*self._outputs, *self._updates.values()]
         if readers := [node for node in walk.nodes(graph) if node.op is CALL_COUNT]:
             calls = call_counter(readers)
             graph = walk.replace(graph, dict.fromkeys(readers, calls))
             self._outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
             self._updates = dict(zip(self._updates, values)) | {calls: calls + 1}
-            return CountedCalls(calls) if len(self._updates) == 1 else None
+            return calls
         return None
 
     def _prepared(self, literal: dict[str, int]) -> tuple[list[Tensor], list[Tensor]]:

@@ -15,7 +15,6 @@ import gc
 import math
 import multiprocessing
 import re
-import sys
 import traceback
 from unittest import mock
 
@@ -76,11 +75,10 @@ def guard_zones():
         zones.extend([whole[:GUARD_BYTES], whole[-GUARD_BYTES:]])
         return whole[GUARD_BYTES : GUARD_BYTES + size].view(dtype).reshape(shape)
 
-    users = [module for name, module in sys.modules.items() if name.endswith((".executor", "graph.variable"))]
-    with contextlib.ExitStack() as patches:
-        for module in users:
-            if hasattr(module, "aligned_empty"):
-                patches.enter_context(mock.patch.object(module, "aligned_empty", guarded_empty))
+    with (
+        mock.patch("graphc.graph.variable.aligned_empty", guarded_empty),
+        mock.patch("graphc_backends.numba.context._pages", lambda size: guarded_empty((size,), np.dtype(np.uint8))),
+    ):
         yield
     assert all((zone == 0xFF).all() for zone in zones), "memory beside a buffer was written to"
 

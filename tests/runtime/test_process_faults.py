@@ -23,12 +23,16 @@ def test_ctrl_c_leaves_a_step_wholly_applied_or_not_at_all(name):
     cases.run(cases.interrupt, name)
 
 
-@pytest.fixture
-def quick_switching():
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    yield
-    sys.setswitchinterval(before)
+def test_ctrl_c_stops_every_kind_of_long_call():
+    cases.run(cases.interrupt_long_calls)
+
+
+def test_a_handler_that_does_not_raise_lets_the_call_go_on():
+    cases.run(cases.signals_during_a_call)
+
+
+def test_a_failed_check_ends_a_long_loop():
+    cases.run(cases.fail_in_long_loops)
 
 
 @on_the_cpu

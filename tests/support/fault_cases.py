@@ -130,6 +130,103 @@ def interrupt(backend):
     assert not other.is_alive()
 
 
+def long_loops(n, first):
+    """The result of `n` steps from `first(step)`, in each form that the CPU backend has for a loop."""
+    w = gx.param(np.eye(64) / 2)
+
+    def loop(step, shape):
+        return gx.scan(lambda c, _: ((c[0] + 1, step(c[1]) + first(c[0])), None), (0, gx.ones(shape)), length=n)[0][1]
+
+    return {
+        "scalar": loop(gx.sin, ()),
+        "kernels": loop(lambda h: gx.tanh(h @ w), (1, 64)).sum(),
+        "nested": loop(lambda h: gx.scan(lambda c, _: (gx.sin(c), None), h, length=1000)[0], ()),
+        "while": gx.while_loop(lambda c: c[1] < 9, lambda c: (c[0] + 1, gx.sin(c[1]) + first(c[0])), (0, 1.0), n)[1],
+        "threads": gx.scan(
+            lambda h, _: (gx.tanh(h @ w) + first(h[:, :1] * 0 > 0), None), w[gx.arange(256) % 64], length=n
+        )[0].sum(),
+    }
+
+
+def interrupt_long_calls():
+    """Each call would take years."""
+    n, calls = gx.size("n"), gx.state(0)
+    results = long_loops(n, lambda _: 0.5)
+    results["host"] = gx.scan(lambda c, _: (gx.host_call(np.sin, c, like=c), None), 1.0, length=n)[0]
+    results["one kernel"] = gx.sin(gx.arange(10**6)[:, None] * 0.5 + gx.arange(n // 10**9 + 1)).sum(1).max()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for name, result in results.items():
+        step = gx.compile([n], result, {calls: calls + 1})
+        expected, before = step(3), calls.value
+        for _ in range(20 if name == "host" else 1):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
+                step(10**15)
+            except KeyboardInterrupt:
+                continue
+            raise AssertionError(f"{name} has ended")
+        assert calls.value == before and step(3) == expected, name
+
+
+def signals_during_a_call():
+    """The handler reads a variable and calls a function. The call's length doubles until that happens inside it."""
+    n, calls, seen = gx.size("n"), gx.state(0), []
+    total = gx.scan(lambda c, _: ((c * 3 + 1) % 1_000_003, None), 0, length=n)[0]
+    step, read = gx.compile([n], total, {calls: calls + 1}), gx.compile([], calls + 0)
+    signal.signal(signal.SIGALRM, lambda *_: seen.append((int(calls.value), int(read()), np.float32(1e-38) / 4 > 0)))
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    for count in range(40):
+        steps = 10**7 << count
+        assert step(steps) == (pow(3, steps, 2 * 1_000_003) - 1) // 2 and calls.value == count + 1
+        if seen.count((count, count, True)) >= 3:
+            break
+    signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def fail_in_long_loops():
+    n, i = gx.size("n"), gx.input("i", (), "int32")
+    for name, result in long_loops(n, lambda x: gx.constant([0.0, 0.5])[i + (x > 2)]).items():
+        try:
+            gx.compile([n, i], result)(10**15, 2 if name == "threads" else 1)
+        except gx.OutOfRangeError:
+            continue
+        raise AssertionError(f"{name} has ended")
+
+
+def fork_during_a_host_call():
+    count, inside, forked = gx.state(0.0), threading.Event(), threading.Event()
+
+    def wait(x):
+        inside.set()
+        forked.wait()
+        return x
+
+    step = gx.compile([], [], {count: gx.host_call(wait, count, like=count) + 1})
+    thread = threading.Thread(target=step, daemon=True)
+    thread.start()
+    inside.wait()
+    child = os.fork()
+    forked.set()
+    thread.join()
+    if child == 0:
+        signal.alarm(TIME_LIMIT // 4)
+        step()
+        os._exit(int(count.value != 1))
+    assert os.waitpid(child, 0)[1] == 0 and count.value == 1
+
+
+def memory_after_a_large_call():
+    x = gx.input("x", ("n", 8))
+    function = gx.compile([x], ((square := x @ x.T) * square.T).sum())
+    function(np.ones((200, 8)))
+    before = bytes_in_use(1)
+    function(np.ones((2500, 8)))
+    held = bytes_in_use(1) - before
+    for _ in range(70):
+        function(np.ones((2, 8)))
+    print(held, bytes_in_use(1) - before)
+
+
 def growth_over_steps(backend, steps):
     step, data = training_step(backend), np.ones((2, 1, 4), "float32")
     for _ in range(1000):

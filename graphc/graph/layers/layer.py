@@ -3,10 +3,12 @@
 import functools
 import inspect
 import itertools
+import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from types import FunctionType, MethodType
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 from graphc.errors import GraphcError
 from graphc.graph.layers import holders
@@ -60,6 +62,14 @@ class Wrapped(Layer):
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         return self._transform(self.__wrapped__)(*arguments, **options)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """As a decorator, this has taken its function's name, so it is pickled by that name, as functions are."""
+        name = vars(self).get("__qualname__", "")
+        with suppress(ImportError, AttributeError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
+                return str(name)
+        return super().__reduce_ex__(protocol)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
         is_method = instance is not None and isinstance(inspect.unwrap(self), FunctionType)
