@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from graphc.graph import sizes
 from graphc.graph.context import Source
-from graphc.graph.dtypes import FLOAT64, DType
-from graphc.graph.sizes import Shape
+from graphc.graph.dtypes import FLOAT32, FLOAT64, DType
+from graphc.graph.sizes import Dim, Shape
 from graphc.primitives.reductions import identity
 from graphc.program import tuning
-from graphc.program.accumulation import widens
 from graphc.program.expressions import Expr, cast, constant, load, scaled, sweep_of
 from graphc.program.fuse import Block
 from graphc.program.memory import Buffer, View
@@ -29,6 +28,17 @@ def _picked(view: View, axes: Sequence[int | None]) -> View:
     """The given axes, with None for a new one of size 1. Axes that are left out stay at their start."""
     shape = tuple(1 if axis is None else view.shape[axis] for axis in axes)
     return view.laid_out(shape, [0 if axis is None else view.strides[axis] for axis in axes])
+
+
+def widens(dtype: DType, combine: str, count: Dim, rows: Dim) -> Dim:
+    """1 if scattering `count` rows into a table of `rows` adds up in float64, and otherwise 0.
+
+    A float32 sum stops counting at 2**24. A wide table costs memory traffic, so it is kept for long scatters,
+    and a large table waits until about as many rows go in as it has.
+    """
+    if (dtype, combine) != (FLOAT32, "add"):
+        return 0
+    return sizes.reaches(count, min(max(sizes.typical(rows), tuning.LONG_SCATTER), tuning.LONGEST_FLOAT32_SCATTER))
 
 
 class Emitter:

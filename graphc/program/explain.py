@@ -13,8 +13,9 @@ from graphc.graph.sizes import Dim, Size
 from graphc.program import arena
 from graphc.program.independence import RowGroup
 from graphc.program.memory import Buffer, View
-from graphc.program.program import Item, Loop, Product, Program, kernels, shape_text
+from graphc.program.program import Item, Loop, Program, kernels, shape_text
 
+_KINDS = {"rows": "kernel", "columns": "kernel", "loop": "inner loop", "host call": "Python call"}
 _WORTH_TELLING = {
     "split_concatenated_operand": "a product with a concatenation was split",
     "merge_sibling_products": "products that share an operand were merged",
@@ -64,7 +65,7 @@ def _summary(step: OptimizedGraph, program: Program, notes: Mapping[Loop, str]) 
 
 
 def _loops(items: Sequence[Item], notes: Mapping[Loop, str], indent: str) -> Iterator[str]:
-    for loop in (item for item in items if isinstance(item, Loop)):
+    for loop in (loop for item in items for loop in item.loops() if loop is item):
         yield _at(indent + loop.title().removesuffix(f", {loop.batch} independent rows"), loop.sources)
         yield _at(f"{indent}  {'if taken' if loop.is_branch else 'each step'}: {_work(loop.body)}", _sources(loop.body))
         if loop in notes or not loop.is_branch:
@@ -74,7 +75,7 @@ def _loops(items: Sequence[Item], notes: Mapping[Loop, str], indent: str) -> Ite
 
 def _work(body: Sequence[Item]) -> str:
     """A few products by their shapes, and everything else counted by kind."""
-    products = [item for item in body if isinstance(item, Product)]
+    products = [item for item in body if item.kind == "product"]
     named = products if len(products) <= 2 else []
     kinds = Counter(_kind(item) for item in body if item not in named)
     return (
@@ -84,9 +85,7 @@ def _work(body: Sequence[Item]) -> str:
 
 
 def _kind(item: Item) -> str:
-    if isinstance(item, Loop):
-        return "branch" if item.is_branch else "inner loop"
-    return "product" if isinstance(item, Product) else "Python call" if item.calls_host else "kernel"
+    return _KINDS.get(item.kind, item.kind)
 
 
 def _sharing(loop: Loop) -> str:

@@ -40,12 +40,16 @@ def shape_text(shape: Shape) -> str:
 class Item(ABC):
     """One step of a Program. Analyses use only this protocol; code generators dispatch on the class."""
 
-    kind: ClassVar[str]
     writes_once: ClassVar[bool] = False  # two such items of one block never write the same element
     sources: set[Source]
     body: Sequence[Item] = ()  # the items inside it
     length: Dim = 1  # how often they run, at most
     sweeps: Sequence[Sweep] = ()  # its own elementwise work
+
+    @property
+    @abstractmethod
+    def kind(self) -> str:
+        """A word for it, in text and in drawings."""
 
     @abstractmethod
     def own_accesses(self) -> list[Access]:
@@ -320,7 +324,6 @@ class Loop(Item):
     a branch.
     """
 
-    kind = "loop"
     step: str
     parity: str
     length: Dim = field()  # these two are required, although Item has defaults
@@ -330,6 +333,10 @@ class Loop(Item):
     sources: set[Source]
     batch: Dim | None = None
     running: View | None = None
+
+    @property
+    def kind(self) -> str:
+        return "branch" if self.is_branch else "loop"
 
     @property
     def is_branch(self) -> bool:

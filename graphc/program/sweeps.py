@@ -24,8 +24,9 @@ class Op:
     dtype: DType
     args: tuple[int, ...]
 
-    def with_args(self, args: tuple[int, ...]) -> Op:
-        return Op(self.name, self.dtype, args) if args else self
+    def with_args(self, positions: tuple[int, ...]) -> Op:
+        """The same op on other arguments."""
+        return Op(self.name, self.dtype, positions) if positions else self
 
 
 @dataclass(unsafe_hash=True)
@@ -50,8 +51,8 @@ class Check(Op):
         super().__init__("check", dtype, args)
         self.failure = failure
 
-    def with_args(self, args: tuple[int, ...]) -> Op:
-        return Check(self.failure, self.dtype, args)
+    def with_args(self, positions: tuple[int, ...]) -> Op:
+        return Check(self.failure, self.dtype, positions)
 
 
 @dataclass(unsafe_hash=True)
@@ -61,6 +62,7 @@ class Strided(Op):
     view: View
 
     def with_view(self, view: View) -> Op:
+        """The same op through another view."""
         raise NotImplementedError
 
 
@@ -70,8 +72,8 @@ class Load(Strided):
     def __init__(self, view: View, args: tuple[int, ...] = ()) -> None:
         super().__init__("load", view.buffer.dtype, args, view)
 
-    def with_args(self, args: tuple[int, ...]) -> Op:
-        return Load(self.view, args)
+    def with_args(self, positions: tuple[int, ...]) -> Op:
+        return Load(self.view, positions)
 
     def with_view(self, view: View) -> Op:
         return Load(view, self.args)
@@ -87,6 +89,7 @@ class Index(Strided):
 
     @staticmethod
     def counting(shape: Shape, start: Dim) -> Index:
+        """`start`, `start + 1` and so on, in row-major order."""
         return Index(View.whole(Index._EMPTY, shape, start))
 
     def with_view(self, view: View) -> Op:

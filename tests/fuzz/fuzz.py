@@ -114,7 +114,7 @@ def sharing_everything():
         mock.patch("graphc.runtime.cores.count", lambda: 3),
         mock.patch.multiple("graphc_kernels.cpu.tuning", MIN_TASK_CYCLES=5, TASK_CYCLES=200, FEW_ROWS=3),
         mock.patch("graphc_kernels.cpu.tuning.SPLIT_FROM_TERMS", 1),
-        mock.patch("graphc_backends.numba.executor._COPIED_BYTES", 64),
+        mock.patch("graphc_kernels.cpu.tuning.COPIED_BYTES", 64),
     ):
         yield
 

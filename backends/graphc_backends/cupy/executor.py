@@ -24,12 +24,11 @@ from graphc_backends.cupy.device import Device, Memory
 from graphc_backends.cupy.device_variables import device_variable
 from graphc_backends.cupy.plan import Action, Pause, Plan
 from graphc_backends.cupy.self_check import SelfCheck
+from graphc_kernels.cuda import tuning
 from graphc_kernels.cuda.target import blocks_of
 from graphc_kernels.cuda.writer import STATUS
 
 _ALIGNMENT = 256
-_LONGEST_GRAPH = 50_000  # launches; beyond it a graph would take more memory than the data, so they are made afresh
-_LAUNCHES_PER_CHECK = 1024  # of those that are made afresh, between two readings of the status
 
 
 class Executor:
@@ -196,7 +195,7 @@ class Placement:
         if self_check.are_due():
             _perform(device, plan, plan.actions(code.compute, {}, self_check.vet))
             return self._capture(code.commit)
-        if plan.needs_host or plan.count(code.compute) > _LONGEST_GRAPH:
+        if plan.needs_host or plan.count(code.compute) > tuning.LONGEST_GRAPH:
             self.graphs = [lambda: _perform(device, plan, plan.actions(code.compute, {})), *self._capture(code.commit)]
         else:
             self.graphs = self._capture([*code.compute, *code.commit])
@@ -227,7 +226,7 @@ class Placement:
 def _perform(device: Device, plan: Plan, actions: Iterable[Action]) -> None:
     """One launch at a time, so that Ctrl-C or a failed check can stop a long loop."""
     for count, action in enumerate(actions, 1):
-        if isinstance(action, Pause) or not count % _LAUNCHES_PER_CHECK:
+        if isinstance(action, Pause) or not count % tuning.LAUNCHES_PER_CHECK:
             status = np.empty(int(STATUS.size), STATUS.dtype)
             device.download(status, plan.addresses[STATUS])
             _raise_failure(plan.code, status)

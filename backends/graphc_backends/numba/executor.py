@@ -17,9 +17,7 @@ from graphc_backends.numba.code import Code
 from graphc_backends.numba.context import Context, Places
 from graphc_backends.numba.plan import PlanWriter
 from graphc_backends.numba.pool import shared_pool, thread_count
-
-_SHORT_STEP = 8_000_000  # cycles
-_COPIED_BYTES = 32 * 1024  # a smaller array is quicker to copy than to take the address of
+from graphc_kernels.cpu import tuning
 
 
 class Executor:
@@ -37,7 +35,7 @@ class Executor:
         call = Call(self, writer)
         if call.threads == 1:
             return call
-        short = writer.cycles(self.code.program.compute) < _SHORT_STEP
+        short = writer.cycles(self.code.program.compute) < tuning.SHORT_STEP_CYCLES
         return ThreadAutotuner(call, lambda: Call(self, PlanWriter(self.code, sizes, 1, {})), short)
 
     def timed(self, sizes: Mapping[str, int]) -> tuple[Run, Callable[[], dict[Kernel, int]]]:
@@ -60,7 +58,8 @@ class Call:
         self.executor, code = executor, executor.code
         views = [*code.program.inputs, *code.program.outputs]
         self.shapes = {view: tuple(map(writer.value, view.shape)) for view in views}
-        large = [view for view in views if writer.value(view.buffer.size) * view.buffer.dtype.itemsize > _COPIED_BYTES]
+        nbytes = {view: writer.value(view.buffer.size) * view.buffer.dtype.itemsize for view in views}
+        large = [view for view in views if nbytes[view] > tuning.COPIED_BYTES]
         self.registers = dict(zip(large, range(opcodes.FIRST_ARRAY, opcodes.FIRST_LOOP)))
         writer.out.arrays = {view.buffer: register for view, register in self.registers.items()}
         words, self.offsets, self.size = writer.write()

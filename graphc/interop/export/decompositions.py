@@ -16,7 +16,7 @@ from graphc.primitives import elementwise as ew
 from graphc.primitives import reductions, views
 from graphc.primitives.lookups import SCATTER, TAKE
 from graphc.primitives.onnx_forms import logical_not, onnx_op
-from graphc.program.accumulation import widens
+from graphc.program.emit import widens
 
 _LONGEST_NARROW_SUM = 2048
 

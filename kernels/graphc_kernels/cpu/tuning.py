@@ -1,4 +1,7 @@
-"""The tuning constants of the CPU's kernels, and of the plans that share them among threads."""
+"""The tuning constants of the CPU's kernels, and of the plans that share them among threads.
+
+Those that Numba compiles into the scheduler are in scheduler.py, and the thread autotuner has its own.
+"""
 
 # Matrix products, in BLIS's terms. NR follows the processor (`Tiling.nr`), and NC is a task's share of the columns.
 MR = 6  # rows of the register tile: its sums take three quarters of the vector registers
@@ -36,6 +39,10 @@ MOST_OVERTAKEN = 4  # items that a later one may pass to join a phase; their inp
 SPLIT_FROM_TERMS = 256  # for each thread; a shorter reduction does not repay adding up partial results
 SPLIT_RESULT_ELEMENTS = 40_000  # at most, since each piece has a copy of the result
 SPLIT_PIECES = 16  # at most, since their total is unrolled
+
+# Calls
+SHORT_STEP_CYCLES = 8_000_000  # a shorter step may be faster on one thread, so the autotuner tries both plans
+COPIED_BYTES = 32 * 1024  # a smaller array is quicker to copy than to take the address of
 
 # Estimates that decide how often a long call can be interrupted
 SCALAR_STEP_CYCLES = 1000  # at most: a step of a scalar loop waits for the one before, which its cost ignores

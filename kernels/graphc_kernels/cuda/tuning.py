@@ -4,6 +4,8 @@
 THREADS_PER_PROCESSOR = 1024  # enough to hide memory latency; reductions are split until there are so many
 BLOCKS_PER_PROCESSOR = 16  # enough to balance the load; beyond it, blocks get longer shares
 TINY_PRODUCT = 64  # weights, up to which a generated kernel does better than cuBLAS's tiles
+LONGEST_GRAPH = 50_000  # launches; beyond it a graph would take more memory than the data, so they are made afresh
+LAUNCHES_PER_CHECK = 1024  # of those made afresh, between two readings of the status, each of which waits for the GPU
 
 # Horizontal fusion
 MOST_HELD_KERNELS = 32  # a kernel that is held back keeps its inputs alive

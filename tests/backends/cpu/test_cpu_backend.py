@@ -35,6 +35,20 @@ def tokens_of(time, batch):
     return np.random.default_rng(0).integers(0, 19, (time, batch)).astype(np.int32)
 
 
+def phase_threads(plan):
+    """The threads of each phase. The plan is decoded, since any operand may have the value of an opcode."""
+    lengths = {opcodes.STOP: 1, opcodes.GATE: 1, opcodes.PHASE: opcodes.PHASE_LENGTH}
+    lengths |= {opcodes.LOOP: opcodes.LOOP_LENGTH, opcodes.REPEAT: opcodes.REPEAT_LENGTH}
+    while len(plan):
+        if plan[0] == opcodes.PHASE:
+            yield plan[opcodes.THREADS]
+        length = lengths.get(plan[0])
+        if length is None:
+            operands = plan[opcodes.ARGUMENT_COUNT] + plan[opcodes.PATCH_COUNT] * opcodes.PATCH_LENGTH
+            length = opcodes.CALL_LENGTH + operands
+        plan = plan[length:]
+
+
 def loops_of(function):
     return [item for item in function.step.program.compute if isinstance(item, Loop)]
 
@@ -129,7 +143,7 @@ def test_the_plans_that_race_give_the_same_bits(monkeypatch):
     monkeypatch.setattr(cores, "count", lambda: 4)
     executor, tokens = language_model(hidden=70).executor, tokens_of(40, 33)
     plans = [Call(executor, PlanWriter(executor.code, {"time": 40, "batch": 33}, n, {})) for n in (1, 4)]
-    assert opcodes.PHASE in plans[1].plan and plans[1].threads == 4
+    assert [max(phase_threads(each.plan), default=1) for each in plans] == [1, 4]
     for alone, shared in zip(*(plan([tokens]) for plan in plans)):
         np.testing.assert_array_equal(alone, shared)
 

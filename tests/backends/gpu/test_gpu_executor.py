@@ -10,7 +10,6 @@ from gpu_models import stock
 
 import graphc as gx
 from emulator import DeviceArray, Emulator
-from graphc_backends.cupy import executor
 
 pytestmark = pytest.mark.gpu
 
@@ -121,7 +120,7 @@ def test_device_arrays_are_refused_as_host_arrays_are(dtype, value, message, to_
 
 
 def test_a_loop_too_long_for_a_graph_is_launched_afresh(gpu, monkeypatch):
-    monkeypatch.setattr(executor, "_LONGEST_GRAPH", 3)
+    monkeypatch.setattr("graphc_kernels.cuda.tuning.LONGEST_GRAPH", 3)
     monkeypatch.setattr("graphc_backends.cupy.tiers.pays", lambda *_: False)
     xs, total = gx.input("xs", ("time",)), gx.state(np.zeros(()))
     last, _ = gx.scan(lambda c, x: (c * 2 + x, None), total, xs)
