@@ -56,8 +56,9 @@ def _summary(step: OptimizedGraph, program: Program, notes: Mapping[Loop, str]) 
     for name, what in _WORTH_TELLING.items():
         if name in step.rewrites.lines:
             yield _at(what, step.rewrites.lines[name])
-    if calls := [kernel for kernel in kernels(program.compute) if kernel.calls_host]:
-        yield _at(_count(len(calls), "call") + " to Python", _sources(calls))
+    for language in ("Python", "Numba"):
+        if calls := [kernel for kernel in kernels(program.compute) if kernel.title() == f"call to {language}"]:
+            yield _at(f"{_count(len(calls), 'call')} to {language}", _sources(calls))
     held = sizes.total(map(_bytes, program.variables.values()))
     if (flops := _flops(program)) != 0:
         yield f"products: about {_roughly(flops, 'FLOP')}"

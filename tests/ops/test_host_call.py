@@ -203,3 +203,16 @@ def test_a_function_without_updates_can_call_itself(backend):
     function = gx.compile([x], gx.host_call(lambda a: function(-a) if a[0] > 0 else a, x, like=x) + x, backend=backend)
     np.testing.assert_array_equal(function([1, 2]), [-1, -2])
     np.testing.assert_array_equal(function([-1, 2]), [-2, 4])
+
+
+def test_several_results_in_a_formula():
+    x = gx.input("x", (2, 2))
+    sign, size = gx.host_call(np.linalg.slogdet, x, like=(x[0, 0], x[0, 0]))
+    assert gx.formula(sign * size) == "t1 = host_call(slogdet, x)\nt1[0] * t1[1]"
+
+
+def test_a_param_is_found_through_it():
+    w = gx.param([1.0, 2.0])
+    total, _ = gx.host_call(lambda a: (a.sum(), a.argmax()), w, like=(w[0], gx.zeros((), "int32")))
+    with pytest.raises(gx.GraphcError, match="custom_grad"):
+        gx.compile([], total, gx.optim.SGD(0.1).minimize(total))

@@ -15,6 +15,7 @@ from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives import elementwise as ew
 from graphc.primitives import leaves, reductions, views
+from graphc.primitives.host import HOST_CALL
 from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import AT, FINAL, STACK
 from graphc.primitives.matmul import MATMUL
@@ -154,6 +155,8 @@ class _Writer:
             return f"{name}({', '.join([*texts, *listed, 'keepdims=True'])})"
         if node.op is reductions.LOGSUMEXP:
             return f"{name}({texts[0]}, axis=-1, keepdims=True)"
+        if node.op is HOST_CALL:
+            return f"{name}({', '.join([attrs['function'].name.removeprefix('the host_call of '), *texts])})"
         if node.op is views.CONCAT:
             return f"concat([{', '.join(texts)}], axis={attrs['axis']})"
         renamed = {"iota": "arange", "broadcast": "broadcast_to", "transpose": "permute_dims", "cast": "astype"}
