@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from graphc.graph import sizes
-from graphc.graph.dtypes import DType
+from graphc.graph.dtypes import INT64, DType
 from graphc.graph.sizes import Dim, Shape
 from graphc.graph.tensor import Tensor
 
@@ -33,6 +34,9 @@ class Buffer:
     @property
     def root(self) -> Buffer:
         return self.parent or self
+
+
+NO_MEMORY = Buffer("constant", INT64, 0)  # for a view of which only the geometry matters
 
 
 def contiguous_strides(shape: Shape) -> Shape:
@@ -113,6 +117,11 @@ def row_pitch(view: View, lead: int, rows: Dim) -> Dim | None:
     It is None unless part `r` touches only addresses with `address // pitch % rows == r`. So where all
     accesses to a buffer have the same pitch, no row touches what another does.
     """
+    return _row_pitch(view._replace(buffer=NO_MEMORY), lead, rows)
+
+
+@functools.lru_cache(maxsize=4096)  # a model repeats a few layouts, and symbolic arithmetic is slow
+def _row_pitch(view: View, lead: int, rows: Dim) -> Dim | None:
     each, rest = sizes.split_multiples(sizes.product(view.shape[:lead]), rows)
     split = view.reshaped((rows, each, *view.shape[lead:])) if rest == 0 else None
     if split is None and rest == 0 and view.shape[:1] == (rows,):

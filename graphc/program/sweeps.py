@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from graphc.graph.dtypes import INT64, DType
 from graphc.graph.sizes import Dim, Shape
 from graphc.primitives.elementwise import Failure
-from graphc.program.memory import Buffer, View
+from graphc.program.memory import NO_MEMORY, View
 
 
 @dataclass(unsafe_hash=True)  # ops never change, but a frozen class is several times slower to build
@@ -82,15 +82,13 @@ class Load(Strided):
 class Index(Strided):
     """The int64 `view.offset + sum(position * view.strides)`: a range, a size or a loop's step. It reads no memory."""
 
-    _EMPTY = Buffer("constant", INT64, 0)  # only the geometry of the view matters
-
     def __init__(self, view: View) -> None:
         super().__init__("index", INT64, (), view)
 
     @staticmethod
     def counting(shape: Shape, start: Dim) -> Index:
         """`start`, `start + 1` and so on, in row-major order."""
-        return Index(View.whole(Index._EMPTY, shape, start))
+        return Index(View.whole(NO_MEMORY, shape, start))
 
     def with_view(self, view: View) -> Op:
         return Index(view)
