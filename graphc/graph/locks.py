@@ -50,7 +50,7 @@ class Access:
                 _wait(claim, _QUEUED)
             return function(*arguments)
         finally:
-            _claims.pop(claim, None)
+            del _claims[claim]
             if _claims:
                 _wake(claim)
 

@@ -118,10 +118,10 @@ class CountedCalls:
             raise
 
     def _reserve(self) -> Array:
-        count = self.counter.current().copy()
+        count = self.counter.current().item()
         self.counter.version += 1
-        self.counter.host[()] = int(count) + 1
-        return count
+        self.counter.host[()] = count + 1
+        return np.array(count, INT64)
 
     def _give_back(self, count: Array) -> None:
         if self.counter.current() == count + 1:

@@ -16,12 +16,12 @@ from graphc.program.arguments import Address, Argument, split_by_counters
 from graphc.program.memory import Buffer
 from graphc.program.program import HostCall, Loop
 from graphc_backends.numba import opcodes
+from graphc_kernels.cpu.tuning import SLICE_CYCLES
 
 if TYPE_CHECKING:
     from graphc_backends.numba.code import Code
 
 _COUNTER = re.compile(r"#(step|parity)\d+")
-_SLICE_CYCLES = 250_000_000  # a longer kernel runs in slices of about this much, between which Ctrl-C can stop it
 
 
 @functools.lru_cache(maxsize=65536)
@@ -87,10 +87,11 @@ class Assembler:
     def call(self, owner: object, function: int, arguments: Sequence[Argument], units: int, cycles: int) -> None:
         """`units` are for each row of the phase, and `cycles` is an estimate for all the rows."""
         if units:
-            kind = self.code.callbacks[owner].opcode if isinstance(owner, HostCall) else opcodes.CALL
-            slice_units = max(1, units * self._rows * _SLICE_CYCLES // max(cycles, _SLICE_CYCLES))
             timer = self.timers.get(owner, 0)
-            self._invocation([kind, function, units, slice_units, min(cycles, _SLICE_CYCLES), timer], arguments)
+            kind = opcodes.CALL_SLICED if timer or cycles > SLICE_CYCLES else opcodes.CALL
+            kind = self.code.callbacks[owner].opcode if isinstance(owner, HostCall) else kind
+            slice_units = max(1, units * self._rows * SLICE_CYCLES // max(cycles, SLICE_CYCLES))
+            self._invocation([kind, function, units, slice_units, min(cycles, SLICE_CYCLES), timer], arguments)
 
     def _invocation(self, fields: Sequence[int], arguments: Sequence[Argument]) -> None:
         """An instruction that has arguments. `fields` are those before their count."""

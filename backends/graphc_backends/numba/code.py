@@ -40,8 +40,12 @@ class Code:
         }
         self.text = writer.text()
         self.library = Library.of(self.text)
+        # Look up all addresses now. LLVM has a lock, which would make a plan wait for another thread's compilation.
+        for routine in self.routines.values():
+            self.library.address(routine.name)
         for product in (product for kernel in self.kernels for product in kernel.products()):
-            self.products(product.out.buffer.dtype)
+            for name in ("pack", "multiply"):
+                self.products(product.out.buffer.dtype).address(name)
         self.cost = functools.cache(costs.cost)
         first, last = ([view.buffer for view in views] for views in (program.inputs, program.outputs))
         self.lifetimes = arena.Lifetimes([first, *map(self.phases.buffers, [*self.compute, *self.commit]), last])

@@ -40,6 +40,11 @@ def useful_threads(work: int, threads: int) -> int:
     return max(1, min(threads, work // tuning.MIN_TASK_CYCLES))
 
 
+def least_blocks(work: int, threads: int) -> int:
+    """For a product: one for each thread, or more if Ctrl-C would otherwise have to wait long for one to end."""
+    return useful_threads(work, threads) * math.ceil(max(work, 1) / (2 * tuning.SLICE_CYCLES * threads))
+
+
 def cycles_when_shared(work: int, threads: int) -> int:
     threads = useful_threads(work, threads)
     return work if threads == 1 else work // threads + tuning.MIN_TASK_CYCLES

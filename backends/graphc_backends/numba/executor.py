@@ -75,6 +75,7 @@ class Call:
         try:
             inputs, outputs = context.places.get(self) or self._place(context)
             registers = context.registers
+            registers[opcodes.POOL], registers[opcodes.ENTRY_PLAN] = pool.address, self.address
             for (place, register), array in zip(inputs, arrays):
                 if not (register and self._can_read_in_place(array)):
                     place[...] = array
@@ -91,7 +92,7 @@ class Call:
                     variable.current()
             for variable in executor.updated:  # beforehand, since Ctrl-C may come straight after the commit
                 variable.version += 1
-            if status := pool.enter(pool.address, self.address, context.address):
+            if status := pool.enter(context.address):
                 context.raise_failure(status)
             if executor.code.callbacks:  # meanwhile, a device may have taken the old values for that version
                 for variable in executor.updated:

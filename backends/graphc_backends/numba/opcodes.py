@@ -14,10 +14,11 @@ PHASE = 4  # threads run the instructions up to the next STOP on ranges of ROWS,
 ROWS, GRAIN, TASKS, THREADS, PHASE_END, PHASE_LENGTH = range(1, 7)
 
 # These are followed by their arguments, and then by patches, each of which adds a multiple of a register to one.
-CALL = 5  # FUNCTION(arguments, begin, end, scratch) on UNITS of work for each row, at most SLICE of them at a time
-CALL_BACK = 6  # as CALL, in the caller's floating-point mode, and only if the call has not failed
-CALL_PYTHON = 7  # as CALL_BACK, where FUNCTION is a Python object. It gets an array that starts with the arguments.
-LEAVE = 8  # jumps to the position FUNCTION if the bool that its argument points to is false
+CALL = 5  # FUNCTION(arguments, begin, end, scratch), on UNITS of work for each row. It takes about CYCLES in all.
+CALL_SLICED = 6  # as CALL, on at most SLICE units at a time. The clock ticks are added to the word at TIMER, if any.
+CALL_BACK = 7  # as CALL_SLICED, in the caller's floating-point mode, and only if the call has not failed
+CALL_PYTHON = 8  # as CALL_BACK, where FUNCTION is a Python object. It gets an array that starts with the arguments.
+LEAVE = 9  # jumps to the position FUNCTION if the bool that its argument points to is false
 FUNCTION, UNITS, SLICE, CYCLES, TIMER, ARGUMENT_COUNT, PATCH_COUNT, CALL_LENGTH = range(1, 9)
 PATCHED, REGISTER, FACTOR, PATCH_LENGTH = range(4)
 
@@ -31,11 +32,13 @@ REGISTERS = 96
 BUDGET = 96  # estimated cycles until the thread next looks at the status and the clock
 DEADLINE = 97  # when the thread next runs Python's signal handlers: a time in nanoseconds, 0 for unset, or NEVER
 NEVER = 2**63 - 1
+POOL = 98  # the pool's address
 CALL_WORDS = 1024  # the arguments of the current instruction
 SCRATCH = 8192  # memory for kernels
 
 # Only the caller's workspace has these. Its failure records, one for each Failure, follow the scratch.
-POOL, CALLER_MODE, CALL_WORDS_ARRAY = range(98, 101)  # the pool's address, a floating-point mode, a Python object
+ENTRY_PLAN = 99  # the address of the plan to run. A worker has 0 here.
+CALLER_MODE, CALL_WORDS_ARRAY = 100, 101  # a floating-point mode, and the Python object for CALL_PYTHON
 SECONDS, NANOSECONDS = 102, 103  # a `struct timespec`
 EXCEPTION = 104  # three words: the type, value and traceback of what Python raised
 STATUS = 256  # 0, RAISED, or the address of the record of the first check that failed

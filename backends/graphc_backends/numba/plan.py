@@ -128,8 +128,8 @@ class PlanWriter:
                     with self.out.repeated(item):
                         self.phases(self.code.phases.inside[item])
                 case Product():
-                    threads = costs.useful_threads(self.cycles([item]), self.threads) if rows is None else None
-                    self.kernel(item, self.products.multiply(item, threads), rows, math.inf)
+                    blocks = costs.least_blocks(self.cycles([item]), self.threads) if rows is None else None
+                    self.kernel(item, self.products.multiply(item, blocks), rows, math.inf)
                 case HostCall():
                     callback = self.code.callbacks[item]
                     self.out.call(item, callback.address, callback.arguments, 1, tuning.HOST_CALL_CYCLES)

@@ -61,7 +61,7 @@ class Pool:
         self.words[opcodes.CLOCK_ID] = time.CLOCK_MONOTONIC
         self.words[opcodes.FIRST_THREAD + opcodes.LOCK] = _held_lock()
         self.address: int = self.words.ctypes.data
-        self.enter = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_scheduler().address("enter"))
+        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(_scheduler().address("enter"))
         self.threads = 1
         self._growing = threading.RLock()
         _keep_for_ever(self)
@@ -72,10 +72,10 @@ class Pool:
             while (thread := self.threads) < threads:
                 self.threads += 1
                 workspace = aligned_empty((WORKSPACE_WORDS,), INT64)
-                workspace[opcodes.THREAD] = thread
+                workspace[[opcodes.POOL, opcodes.ENTRY_PLAN, opcodes.THREAD]] = self.address, 0, thread
                 _keep_for_ever(workspace)
                 self.words[opcodes.FIRST_THREAD + thread * opcodes.THREAD_WORDS + opcodes.LOCK] = _held_lock()
-                arguments = self.address, 0, workspace.ctypes.data
+                arguments = [workspace.ctypes.data]
                 threading.Thread(target=self.enter, args=arguments, name=f"graphc-worker-{thread}", daemon=True).start()
 
 

@@ -111,59 +111,61 @@ def _load_arguments(instruction: int, workspace: int) -> int:
     return length
 
 
-@_inlined
-def _invoke(instruction: int, workspace: int, first: int, last: int) -> int:
-    """Call an instruction's function on a range of units."""
+@_compiled
+def _call_in_slices(instruction: int, workspace: int, first: int, last: int) -> int:
+    """Any call but a plain one, on a range of units. Gives the status."""
     fields = native.words_at(instruction)
     kind, function, timer = fields[0], fields[op.FUNCTION], fields[op.TIMER]
-    started = native.clock() if timer else 0
-    if kind == op.CALL_PYTHON:
-        _run_python(workspace, function)
-    else:
+    started, status = native.clock() if timer else 0, _status(workspace)
+    while first < last and not status:
+        stop = last if last - first <= fields[op.SLICE] else first + fields[op.SLICE]
         if kind == op.CALL_BACK:
             native.set_float_mode(native.words_at(workspace)[op.CALLER_MODE])
-        native.call(function, workspace + 8 * op.CALL_WORDS, first, last, workspace + 8 * op.SCRATCH)
+        if kind == op.CALL_PYTHON:
+            _run_python(workspace, function)
+        else:
+            native.call(function, workspace + 8 * op.CALL_WORDS, first, stop, workspace + 8 * op.SCRATCH)
         if kind == op.CALL_BACK:
             native.set_float_mode(native.STEP_MODE)
+        first, status = stop, _poll(workspace) if stop < last else _status(workspace)
     if timer:
         native.atomic_add(timer, native.clock() - started)
-    return 0
+    return status
 
 
 @_compiled
 def _advance(plan: int, position: int, workspace: int, begin: int, end: int) -> int:
     """Run instructions on a range of rows, up to a STOP or a PHASE, and give its position."""
-    own, done = native.words_at(workspace), 0  # `done` counts the units of a call that goes slice by slice
+    own = native.words_at(workspace)
+    budget = own[op.BUDGET]
     while True:
-        if own[op.BUDGET] < 0:
-            own[op.BUDGET] = _POLL_CYCLES
+        if budget < 0:
+            budget = _POLL_CYCLES
             if _poll(workspace):
                 return _STOPPED
-        fields = native.words_at(plan + 8 * position)
+        instruction = plan + 8 * position
+        fields = native.words_at(instruction)
         kind = fields[0]
         if kind >= op.CALL:
-            following = position + _load_arguments(plan + 8 * position, workspace)
-            if kind == op.LEAVE:
-                position = following if native.words_at(own[op.CALL_WORDS])[0] & 0xFF else fields[op.FUNCTION]
-                continue
-            if kind != op.CALL and _status(workspace):
+            position += _load_arguments(instruction, workspace)
+            first, last, budget = begin * fields[op.UNITS], end * fields[op.UNITS], budget - fields[op.CYCLES]
+            if kind == op.CALL:
+                native.call(fields[op.FUNCTION], workspace + 8 * op.CALL_WORDS, first, last, workspace + 8 * op.SCRATCH)
+            elif kind == op.LEAVE:
+                position = position if native.words_at(own[op.CALL_WORDS])[0] & 0xFF else fields[op.FUNCTION]
+            elif _call_in_slices(instruction, workspace, first, last):
                 return _STOPPED
-            first, last = begin * fields[op.UNITS] + done, end * fields[op.UNITS]
-            is_last = last - first <= fields[op.SLICE]
-            _invoke(plan + 8 * position, workspace, first, last if is_last else first + fields[op.SLICE])
-            own[op.BUDGET] -= fields[op.CYCLES]
-            position, done = (following, 0) if is_last else (position, done + fields[op.SLICE])
         elif kind == op.LOOP or (kind == op.REPEAT and own[fields[op.COUNTER]] != fields[op.LAST_STEP]):
             counter = fields[op.COUNTER]
             step = fields[op.FIRST_STEP] if kind == op.LOOP else own[counter] + fields[op.INCREMENT]
-            own[counter], own[counter + 1] = step, step & 1
-            own[op.BUDGET] -= _STEP_CYCLES
+            own[counter], own[counter + 1], budget = step, step & 1, budget - _STEP_CYCLES
             position = position + op.LOOP_LENGTH if kind == op.LOOP else fields[op.BODY]
         elif kind == op.REPEAT:
             position += op.REPEAT_LENGTH
         elif kind == op.GATE and not _status(workspace):
             own[op.DEADLINE], position = op.NEVER, position + 1
         else:
+            own[op.BUDGET] = budget
             return position
 
 
@@ -266,7 +268,7 @@ def _run_phase(pool: int, plan: int, position: int, workspace: int) -> int:
 def _run(pool: int, plan: int, workspace: int, mode: int) -> int:
     """After a failure, a phase may have left its results unwritten, so nothing may go on to read them."""
     own, position = native.words_at(workspace), 0
-    own[op.POOL], own[op.CALLER_MODE], own[op.STATUS] = pool, mode, 0
+    own[op.CALLER_MODE], own[op.STATUS] = mode, 0
     own[op.BUDGET], own[op.DEADLINE] = _POLL_CYCLES, 0
     while not _status(workspace):
         position = _advance(plan, position, workspace, 0, 1)
@@ -295,19 +297,22 @@ def _serve(pool: int, thread: int, workspace: int) -> int:
     return 0
 
 
-def _enter(pool: int, plan: int, workspace: int) -> int:
-    mode = native.get_float_mode()
+def _enter(workspace: int) -> int:
+    own, mode = native.words_at(workspace), native.get_float_mode()
     native.set_float_mode(native.STEP_MODE)
-    if plan:
-        status = _run(pool, plan, workspace, mode)
+    if own[op.ENTRY_PLAN]:
+        status = _run(own[op.POOL], own[op.ENTRY_PLAN], workspace, mode)
     else:
-        status = _serve(pool, native.words_at(workspace)[op.THREAD], workspace)
+        status = _serve(own[op.POOL], own[op.THREAD], workspace)
     native.set_float_mode(mode)
     return status
 
 
 def module() -> str:
-    """IR that exports `enter(pool, plan, workspace)`, which gives the status. With no plan, it serves for ever."""
-    entry = numba.cfunc(numba.int64(numba.int64, numba.int64, numba.int64), error_model="numpy", _nrt=False)(_enter)
+    """IR that exports `enter(workspace)`, which runs a plan and gives its status, or else serves for ever.
+
+    The rest comes in the workspace, since ctypes takes longer to pass an argument than Python takes to store a word.
+    """
+    entry = numba.cfunc(numba.int64(numba.int64), error_model="numpy", _nrt=False)(_enter)
     text = re.sub(rf'@"?{re.escape(entry.native_name)}"?', "@$.enter", entry.inspect_llvm())
     return text.replace("define linkonce_odr", "define internal")

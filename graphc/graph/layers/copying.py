@@ -58,10 +58,8 @@ def _copied(layer: Any, memo: Memo) -> Any:
     for tensor in (item for item in new if isinstance(item, Tensor)):
         if variables := holders.sources(tensor):
             memo[id(tensor)] = walk.replace([tensor], {each: copy.deepcopy(each, memo) for each in variables})[0]
-    reduce = (
-        object.__reduce_ex__ if isinstance(layer, layers.layer.Wrapped) else type(layer).__reduce_ex__
-    )  # not by name
-    clone = copy._reconstruct(layer, memo, *reduce(layer, 4))  # type: ignore[attr-defined]
+    kind: Any = object if isinstance(layer, layers.layer.Wrapped) else type(layer)  # a wrapper may reduce to its name
+    clone = copy._reconstruct(layer, memo, *kind.__reduce_ex__(layer, 4))  # type: ignore[attr-defined]
     for function in functions:
         _fill(memo[id(function)], function, memo)
     return clone

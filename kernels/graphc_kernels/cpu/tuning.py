@@ -45,5 +45,6 @@ SHORT_STEP_CYCLES = 8_000_000  # a shorter step may be faster on one thread, so 
 COPIED_BYTES = 32 * 1024  # a smaller array is quicker to copy than to take the address of
 
 # Estimates that decide how often a long call can be interrupted
+SLICE_CYCLES = 250_000_000  # a longer kernel runs in slices of about this much, between which Ctrl-C can stop it
 SCALAR_STEP_CYCLES = 1000  # at most: a step of a scalar loop waits for the one before, which its cost ignores
 HOST_CALL_CYCLES = 250_000  # it may take any time, so the scheduler should look at the clock after a few

@@ -97,3 +97,16 @@ def test_the_kernels_that_an_h100_gets(hidden, precision, tier, emulate):
     function = model.compiled(precision=precision)
     assert model.error(function, 2, 1) < (2e-5 if precision == "float32" else 3e-3)
     assert tiers(function) == [tier, tier]
+
+
+def test_a_failed_check_ends_a_loop_that_is_launched_afresh(emulate):
+    device, n, i = emulate(), gx.size("n"), gx.input("i", (), "int32")
+    table = gx.constant([1.0, 2.0])
+
+    def step(carry, _):
+        return gx.cumulative_sum(carry) * table[i + (carry[0] > 0)], None  # an inner loop: no persistent kernel
+
+    function = gx.compile([n, i], gx.scan(step, gx.ones(3), length=n)[0], backend="cupy")
+    with pytest.raises(gx.OutOfRangeError):
+        function(60_000, 5)
+    assert 0 < device.counts["Launch"] < 5000
