@@ -9,14 +9,14 @@ from graphc.graph.primitive import rebuild
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.leaves import IOTA
-from graphc.primitives.loops import AT, LOOP, STACK, Loop, level, new_argument, scope_of
+from graphc.primitives.loops import AT, LOOP, STACK, Loop, lets_work_leave, level, new_argument, scope_of
 
 
 def own_step(node: Tensor) -> Tensor | None:
     """The index of the innermost loop around `node`, if `node` may be computed for all its steps at once."""
     scope = level(node)
     own = [argument for argument in node.free if scope_of(argument) == scope]
-    return own[0] if len(own) == 1 and own[0].attrs.get("recompute") is False else None
+    return own[0] if len(own) == 1 and lets_work_leave(own[0]) else None
 
 
 def for_all_steps(node: Tensor, step: Tensor, known: dict[Tensor, Tensor] | None = None) -> Tensor | None:
@@ -26,6 +26,8 @@ def for_all_steps(node: Tensor, step: Tensor, known: dict[Tensor, Tensor] | None
     """
     length, known = step.attrs["length"], {} if known is None else known
     inner = walk.nodes([node], lambda x: level(x) >= scope_of(step) and x not in known)
+    if any(x.op is LOOP and Loop.of(x).is_conditional for x in inner):  # each step has its own condition
+        return None
     moving = _moving_arguments(inner, step)
     batched = ChainMap({step: IOTA(size=length)}, known)
 

@@ -9,19 +9,24 @@ from graphc.compiler.rewrite import Rule
 from graphc.compiler.schedule import Region, Schedule, schedule
 from graphc.graph import walk
 from graphc.graph.context import deriving
+from graphc.graph.dtypes import BOOL
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
+from graphc.primitives.leaves import literal
+from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import (
     AT,
     FINAL,
     STACK,
     TOTAL,
     Loop,
+    Mode,
     instantiate,
     level,
     new_argument,
     new_index,
     scope_of,
+    trips,
 )
 from graphc.primitives.markers import CUSTOM, GRADIENT, STOP_GRADIENT, VJP
 from graphc.primitives.tuples import RESULT, may_be_floating, result_types
@@ -179,7 +184,8 @@ class _Backward:
         seeds = {result: value for result in region.results if (value := self.value(result)) is not None}
         if not seeds:
             return
-        forward, step = region.loop, new_index(region.loop.length, region.loop.recomputes)
+        forward, reversal = region.loop, _Reversal(region.results[0].inputs[0])
+        step = reversal.step
         kept = _influential_carries(region, list(seeds), self.active)
         carries = {i: new_argument(scope_of(step), forward.carries[i].shape, forward.carries[i].dtype) for i in kept}
         body = _Backward(self.active, forward.step)
@@ -190,21 +196,50 @@ class _Backward:
             if result.op is FINAL:
                 last[forward.position(result.inputs[1])] = seed
             else:
-                body.add(result.inputs[1], Cotangent(AT(seed, step) if result.op is STACK else seed))
+                body.add(result.inputs[1], Cotangent(reversal.element(seed) if result.op is STACK else seed))
         body.run(region.body)
 
         elements = [item for item in region.body.items if isinstance(item, Tensor) and body.is_element(item)]
         reads = {x: value for x in [*elements, *region.body.captured] if (value := body.value(x)) is not None}
         nexts = [body.value_or_zeros(forward.carries[i]) for i in kept]
-        values = residuals.read_from_backward([*nexts, *reads.values()], region, step)
-        loop = Loop(step, [*carries.values()], [*last.values()], values[: len(kept)], not forward.reverse).node()
+        values = residuals.read_from_backward([*nexts, *reads.values()], region, reversal.position, reversal.element)
+        loop = reversal.loop([*carries.values()], [*last.values()], values[: len(kept)])
         for i, carry in carries.items():
             self.add(forward.initials[i], Cotangent(FINAL(loop, carry)))
         for x, value in zip(reads, values[len(kept) :]):
             if body.is_element(x):
-                self.add(x.inputs[0], Cotangent(STACK(loop, value)))
+                self.add(x.inputs[0], Cotangent(reversal.stacked(loop, value)))
             else:
                 self.add(x, Cotangent(TOTAL(loop, value)))
+
+
+class _Reversal:
+    """The loop that takes the steps of `header` from last to first. `position` is the step that it is undoing.
+
+    A conditional loop's last step is known only at the call, so its reversal counts up and ends after as many.
+    """
+
+    def __init__(self, header: Tensor) -> None:
+        self.forward = forward = Loop.of(header)
+        self.step = self.position = new_index(forward.length, Mode.PLAIN if forward.is_latched else forward.mode)
+        self._flag: list[Tensor] = []  # the carry, its initial value and its next one
+        if forward.is_conditional and forward.length == 1:
+            self._flag = [new_argument(scope_of(self.step), (), BOOL), forward.initials[0], literal(False, BOOL)]
+        elif forward.is_conditional:
+            count = trips(header)
+            self._flag = [new_argument(scope_of(self.step), (), BOOL), count > 0, self.step + 1 < count]
+            self.position = count - 1 - self.step
+
+    def element(self, sequence: Tensor) -> Tensor:
+        return (AT if self.position is self.step else TAKE)(sequence, self.position)
+
+    def loop(self, carries: list[Tensor], initials: list[Tensor], nexts: list[Tensor]) -> Tensor:
+        carries, initials, nexts = (self._flag[i : i + 1] + part for i, part in enumerate((carries, initials, nexts)))
+        return Loop(self.step, carries, initials, nexts, not (self.forward.reverse or self._flag)).node()
+
+    def stacked(self, loop: Tensor, value: Tensor) -> Tensor:
+        """The cotangent of a sequence. Of conditional loops only a branch reads one, and it is zero if not taken."""
+        return views.reshape(TOTAL(loop, value), (1, *value.shape)) if self._flag else STACK(loop, value)
 
 
 def _influential_carries(region: Region, results: list[Tensor], active: set[Tensor]) -> list[int]:

@@ -17,7 +17,7 @@ from graphc.ops import operands
 from graphc.ops.scalars import has_own_type
 from graphc.primitives.leaves import literal
 from graphc.primitives.loops import LOOP, TOTAL, Loop, scope_of
-from graphc.primitives.markers import ATTACH, GUARD
+from graphc.primitives.markers import ATTACH, GATE, GUARD
 from graphc.primitives.views import literal_value
 
 
@@ -103,5 +103,7 @@ def _outside_loops(node: Tensor, loops: Mapping[int, Tensor]) -> Tensor:
 
 def _after(earlier: Tensor, variable: Variable, value: Tensor) -> Tensor:
     """`value` as if `variable` had been set to `earlier`. What `earlier` is made from stays as it is."""
-    before = set(walk.nodes([earlier]))
+    before, aliases = set[Tensor](), set[Tensor]([variable])
+    for node in walk.nodes([earlier]):  # a branch reads the variable through one gate, for all its updates
+        (aliases if node.op is GATE and node.inputs[0] in aliases else before).add(node)
     return walk.replace([value], {variable: earlier}, lambda node: node not in before and node.op is not ATTACH)[0]

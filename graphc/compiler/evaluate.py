@@ -56,6 +56,8 @@ class Evaluation:
         }
         state = [values[initial] for initial in loop.initials]
         for step in range(sizes.evaluate(loop.length, self.bound))[:: -1 if loop.reverse else 1]:
+            if loop.is_conditional and not state[0]:
+                break
             values[loop.step] = np.array(step)
             values.update(zip(loop.carries, state))
             self.run(region.body)

@@ -5,18 +5,39 @@ from collections.abc import Sequence
 
 from graphc import ops
 from graphc.compiler.batching import for_all_steps, own_step
+from graphc.compiler.early_exit import is_capacity
 from graphc.compiler.rewrite import Rule, rule
-from graphc.graph import walk
+from graphc.graph import sizes, walk
 from graphc.graph.context import deriving
+from graphc.graph.dtypes import BOOL
 from graphc.graph.primitive import rebuild
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD, NEGATIVE, SUBTRACT, WHERE
+from graphc.primitives.leaves import IOTA
 from graphc.primitives.lookups import SCATTER, TAKE
-from graphc.primitives.loops import ARGUMENT, AT, FINAL, LOOP, STACK, TOTAL, Loop, data_flow, level
+from graphc.primitives.loops import (
+    ARGUMENT,
+    AT,
+    FINAL,
+    LOOP,
+    STACK,
+    TOTAL,
+    Loop,
+    Mode,
+    data_flow,
+    lets_work_leave,
+    level,
+    new_argument,
+    new_index,
+    scope_of,
+    trips,
+)
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import SUM
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE
+
+_CHUNK_DEPTH = 256  # rows in a product, from which adding its result to a total costs little beside it
 
 
 def batching() -> tuple[Rule, ...]:
@@ -81,14 +102,14 @@ def accumulator_is_total(node: Tensor) -> Tensor | None:
 @rule(TOTAL)
 def total_of_invariant(node: Tensor) -> Tensor | None:
     loop, value = Loop.of(node.inputs[0]), node.inputs[1]
-    return value * loop.length if level(value) < loop.scope else None
+    return value * loop.length if level(value) < loop.scope and not loop.is_conditional else None
 
 
 @rule(TOTAL)
 def total_of_products(node: Tensor) -> Tensor | None:
     """A weight's gradient becomes one product over all steps."""
     loop, value = node.inputs
-    if value.op is not MATMUL or Loop.of(loop).recomputes:
+    if value.op is not MATMUL or not lets_work_leave(Loop.of(loop).step):
         return None
     a, b = (STACK(loop, x) for x in value.inputs)
     depth, last = a.shape[0] * a.shape[-1], a.ndim - 1
@@ -98,10 +119,48 @@ def total_of_products(node: Tensor) -> Tensor | None:
 
 
 @rule(TOTAL)
+def total_of_taken_products(node: Tensor) -> Tensor | None:
+    """The same where only the call knows which steps count: in a `while_loop`, or a `cond` in a scan."""
+    header, value = node.inputs
+    loop, inner = Loop.of(header), value.inputs[0] if _is_conditional_total(value) else None
+    product = value if inner is None else value.inputs[1]
+    if product.op is not MATMUL or product.ndim != 2 or sizes.typical(product.inputs[1].shape[0]) >= _CHUNK_DEPTH:
+        return None
+    factors = [product.inputs[0].mT, product.inputs[1]]
+    if inner is None and loop.is_conditional and is_capacity(loop.length):  # otherwise stacks would have no bound
+        return _product_in_chunks([STACK(header, x) for x in factors], IOTA(size=loop.length), trips(header))
+    if inner is None or not Loop.of(inner).is_branch or not lets_work_leave(loop.step):
+        return None
+    taken = STACK(header, Loop.of(inner).initials[0])
+    places = ops.where(taken, ops.cumulative_sum(taken) - 1, loop.length)
+    steps = SCATTER(IOTA(size=loop.length), places, rows=loop.length + 1, combine="set")
+    return _product_in_chunks(
+        [STACK(header, views.reshape(STACK(inner, x), x.shape)) for x in factors], steps, ops.sum(taken)
+    )
+
+
+def _product_in_chunks(stacks: Sequence[Tensor], steps: Tensor, count: Tensor) -> Tensor:
+    """The sum of `a[t].T @ b[t]` for the first `count` of `steps`, by a conditional loop that takes several at once."""
+    length, depth = stacks[0].shape[:2]
+    size = -(-_CHUNK_DEPTH // max(sizes.typical(depth), 1))
+    size = min(size, length) if isinstance(length, int) else size
+    chunk = new_index((length + size - 1) // size, Mode.CONDITIONAL)
+    places = chunk * size + IOTA(size=size)
+    counts = places < count
+    rows = TAKE(steps, ops.where(counts, places, 0))
+    a, b = (
+        views.reshape(ops.where(views.reshape(counts, (size, 1, 1)), TAKE(x, rows), 0), (size * depth, x.shape[2]))
+        for x in stacks
+    )
+    flag = new_argument(scope_of(chunk), (), BOOL)
+    return TOTAL(Loop(chunk, [flag], [count > 0], [(chunk + 1) * size < count], False).node(), MATMUL(a.mT, b))
+
+
+@rule(TOTAL)
 def total_of_scatters(node: Tensor) -> Tensor | None:
     """A table's gradient becomes one scatter over all steps."""
     loop, value = node.inputs
-    if value.op is not SCATTER or Loop.of(loop).recomputes:
+    if value.op is not SCATTER or not lets_work_leave(Loop.of(loop).step):
         return None
     return rebuild(value, *(STACK(loop, x) for x in value.inputs))
 
@@ -122,10 +181,17 @@ def _is_linear(x: Tensor) -> bool:
     return x.op in (ADD, SUBTRACT, NEGATIVE) or (x.op.kind == "view" and x.op is not SLICE)
 
 
+def _is_conditional_total(x: Tensor) -> bool:
+    """A sum of these needs no sum of its own: the inner loop adds to the outer one's total."""
+    return x.op is TOTAL and Loop.of(x.inputs[0]).is_conditional
+
+
 @rule(TOTAL)
 def total_before_linear(node: Tensor) -> Tensor | None:
     """Linear ops follow the sum over steps. A sum over the batch would tie the rows of a step together."""
     header, value = node.inputs
+    if Loop.of(header).is_conditional:  # nothing can leave it
+        return None
     scope = Loop.of(header).scope
     totals: dict[Tensor, Tensor] = {}
 
@@ -134,7 +200,7 @@ def total_before_linear(node: Tensor) -> Tensor | None:
 
     # A sum of terms is split only where that lets one of them leave the loop.
     for x in walk.nodes([value], lambda x: level(x) >= scope and _is_linear(x)):
-        if any(y in totals or y.op in (MATMUL, SCATTER, SUM) for y in x.inputs):
+        if any(y in totals or y.op in (MATMUL, SCATTER, SUM) or _is_conditional_total(y) for y in x.inputs):
             totals[x] = moved(x)
     if value in totals:
         return totals[value]
@@ -160,6 +226,7 @@ RULES: tuple[Rule, ...] = (
     accumulator_is_total,
     total_of_invariant,
     total_of_products,
+    total_of_taken_products,
     total_of_scatters,
     total_of_gated,
     total_before_linear,

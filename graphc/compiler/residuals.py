@@ -1,19 +1,22 @@
 """Which forward values a backward loop saves, and which it computes again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from graphc.compiler.schedule import Region
 from graphc.graph import walk
 from graphc.graph.tensor import Tensor
 from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import AT, STACK, instantiate, scope_of
-from graphc.primitives.markers import GATE, MARK, STOP_GRADIENT
+from graphc.primitives.markers import BRANCH, GATE, MARK, STOP_GRADIENT
 from graphc.primitives.tuples import RESULT
 
 
-def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -> list[Tensor]:
-    """`values`, with each forward value in them replaced by something that the loop of `step` can read.
+def read_from_backward(
+    values: Sequence[Tensor], region: Region, step: Tensor, element: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    """`values`, with each forward value in them replaced by something that the backward loop can read.
 
+    `step` is the forward step that it is at, and `element` gives that step's part of a stack.
     A value is saved, as one more output of the forward loop, unless it follows cheaply from those that
     are saved already. So no product or reduction runs twice, and little goes through memory.
     """
@@ -34,7 +37,7 @@ def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -
     reached = walk.postorder(values, lambda node: node.inputs if in_body(node) and not is_forward(node) else ())
     needed = dict.fromkeys(_under_views(node) for node in reached if in_body(node) and is_forward(node))
     if loop.recomputes:
-        state = {carry: AT(STACK(header, carry), step) for carry in loop.carries}
+        state = {carry: element(STACK(header, carry)) for carry in loop.carries}
         again = instantiate(list(needed), state | {loop.step: step})
         return walk.replace(values, dict(zip(needed, again)), in_body)
     saved = [node for node in needed if node not in declared and in_body(node)]  # results of inner loops and tuples
@@ -47,7 +50,7 @@ def read_from_backward(values: Sequence[Tensor], region: Region, step: Tensor) -
         elif node in needed:
             available.add(node)
             saved.append(node)
-    replacements = {node: AT(STACK(header, node), step) for node in saved}
+    replacements = {node: element(STACK(header, node)) for node in saved}
     return walk.replace(values, replacements | {loop.step: step}, in_body)
 
 
@@ -59,4 +62,4 @@ def _under_views(node: Tensor) -> Tensor:
 
 
 def _is_cheap(node: Tensor) -> bool:
-    return node.op.kind in ("elementwise", "view") or node.op in (AT, TAKE, MARK, GATE, STOP_GRADIENT)
+    return node.op.kind in ("elementwise", "view") or node.op in (AT, TAKE, MARK, GATE, BRANCH, STOP_GRADIENT)

@@ -17,9 +17,9 @@ from graphc.graph.tensor import Tensor
 from graphc.ops.operands import common_shape
 from graphc.primitives import elementwise as ew
 from graphc.primitives import leaves, views
-from graphc.primitives.lookups import SCATTER, TAKE
+from graphc.primitives.lookups import PUT, SCATTER, TAKE
 from graphc.primitives.loops import AT, FINAL, TOTAL, Loop
-from graphc.primitives.markers import CUSTOM, GATE, MARK, STOP_GRADIENT
+from graphc.primitives.markers import BRANCH, CUSTOM, GATE, MARK, STOP_GRADIENT
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE, SUM, identity
 from graphc.primitives.tuples import RESULT
@@ -51,10 +51,12 @@ def skip_empty_table(node: Tensor) -> Tensor | None:
     return views.broadcast(ew.cast(spread, node.dtype), node.shape)
 
 
-@rule(CONCAT, MATMUL, SCATTER, *COMBINE)
+@rule(CONCAT, MATMUL, PUT, SCATTER, *COMBINE)
 def skip_empty_operand(node: Tensor) -> Tensor | None:
     if all(0 not in x.shape for x in node.inputs):
         return None
+    if node.op is PUT:
+        return node.inputs[0]
     if node.op is CONCAT:
         return views.concat(node.inputs, node.attrs["axis"])
     combine = COMBINE.get(node.op, node.attrs.get("combine", "add"))
@@ -176,7 +178,7 @@ def slice_one_part(node: Tensor) -> Tensor | None:
     return views.narrow(part, axis, offset, size) if within else None
 
 
-@rule(MARK, STOP_GRADIENT, GATE, CUSTOM)
+@rule(MARK, STOP_GRADIENT, GATE, BRANCH, CUSTOM)
 def drop_marker(node: Tensor) -> Tensor:
     return node.inputs[0]
 

@@ -10,7 +10,7 @@ from graphc.graph import sizes, walk
 from graphc.graph.context import deriving
 from graphc.graph.tensor import Tensor
 from graphc.primitives.elementwise import WHERE
-from graphc.primitives.loops import AT, LOOP, STACK, TOTAL, Loop, instantiate, level
+from graphc.primitives.loops import AT, LOOP, STACK, TOTAL, Loop, instantiate, lets_work_leave, level
 
 
 def sink_output_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
@@ -18,7 +18,7 @@ def sink_output_products(outputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     nodes = walk.nodes(outputs)
     results: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node in nodes:
-        if node.op in (STACK, TOTAL) and not Loop.of(node.inputs[0]).recomputes:
+        if node.op in (STACK, TOTAL) and lets_work_leave(Loop.of(node.inputs[0]).step):
             results[node.inputs[0]].append(node)
     differentiated = set[Tensor]().union(*reached_by_gradients(nodes)) if results else set()
     sunk: dict[Tensor, Tensor] = {}

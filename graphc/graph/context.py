@@ -31,6 +31,7 @@ class _Context(threading.local):
         self.derived_from: Source | None = None  # set while the compiler, not the user, makes nodes
         self.open_scopes: list[Tensor] = []  # an argument of each body being traced, outermost first
         self.steps: list[Tensor] = []  # the step index of each scan being traced, which random draws depend on
+        self.maps = 0  # how many of those scans are a `vmap`
 
 
 current = _Context()
@@ -75,3 +76,13 @@ def at_step(index: Tensor) -> Iterator[None]:
         yield
     finally:
         current.steps.pop()
+
+
+@contextmanager
+def mapping() -> Iterator[None]:
+    """Inside, a condition may differ from lane to lane."""
+    current.maps += 1
+    try:
+        yield
+    finally:
+        current.maps -= 1

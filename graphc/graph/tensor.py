@@ -112,7 +112,7 @@ class Tensor:
 
     @property
     def at(self) -> Updater:
-        """`x.at[i].set(v)` and `x.at[i].add(v)` give a changed copy."""
+        """`x.at[i].set(v)`, `.add`, `.max` and `.min` give a changed copy."""
         return ops.indexing.Updater(self)
 
     def eval(self, feed: Mapping[Any, Any] | None = None, /, **by_name: Any) -> Array:

@@ -1,5 +1,8 @@
 """NumPy's indexing, and the ops that look up or change elements by index."""
 
+import functools
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +11,14 @@ import numpy as np
 from graphc.errors import OutOfRangeError, ShapeError
 from graphc.graph import dtypes, sizes
 from graphc.graph.dtypes import FLOAT32, INT32, INT64
-from graphc.graph.sizes import Dim, Size
+from graphc.graph.sizes import Dim, Shape, Size
 from graphc.graph.tensor import Tensor
 from graphc.ops import operands
-from graphc.ops.elementwise import checked, maximum, where
+from graphc.ops.elementwise import add, checked, where
 from graphc.ops.operands import as_axis, as_dim, as_indices, as_tensor
 from graphc.primitives import leaves, views
 from graphc.primitives.elementwise import cast
-from graphc.primitives.lookups import ONE_HOT, TAKE, last_writer, scatter_add
+from graphc.primitives.lookups import ONE_HOT, PUT, SCATTER, TAKE, few_rows, last_occurrence, scatter_add
 
 _OUT_OF_RANGE = "index {value} is out of range for an axis of size {limit}"
 
@@ -96,7 +99,10 @@ def _spelled_out(key: Any, x: Tensor) -> list[Any]:
 
 
 def index(x: Tensor, key: Any) -> Tensor:
-    items = _spelled_out(key, x)
+    return _indexed(x, _spelled_out(key, x), _lookup)
+
+
+def _indexed(x: Tensor, items: list[Any], look_up: Callable[[Tensor, dict[int, Tensor], list[int]], Tensor]) -> Tensor:
     advanced = [i for i, item in enumerate(items) if _is_array(item) or _is_integer(item)]
     items = [item for item in items if item is not Ellipsis]
     x = _basic(x, items)
@@ -104,7 +110,7 @@ def index(x: Tensor, key: Any) -> Tensor:
     integers = [axis for axis, item in enumerate(items) if _is_integer(item)]
     if not arrays:
         return views.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in integers))
-    found = _lookup(x, arrays, integers)
+    found = look_up(x, arrays, integers)
     if advanced[-1] - advanced[0] >= len(advanced):  # NumPy puts separated index arrays' axes first
         return found
     rank, place = found.ndim - (x.ndim - len(advanced)), min([*arrays, *integers])
@@ -165,9 +171,29 @@ def one_hot(labels: Any, num_classes: Any, dtype: Any = FLOAT32) -> Tensor:
     return ONE_HOT(class_labels(labels, classes), classes=classes, dtype=dtypes.as_dtype(dtype))
 
 
+def _row_numbers(shape: Shape, items: list[Any]) -> Tensor:
+    """`arange(size).reshape(shape)[key]`, at the cost of the result alone."""
+    axes = [i for i, item in enumerate(item for item in items if item is not Ellipsis) if item is not None]
+    strides = {axis: sizes.product(shape[i + 1 :]) for i, axis in enumerate(axes)}
+
+    def computed(x: Tensor, arrays: dict[int, Tensor], gone: list[int]) -> Tensor:
+        terms = [positions(array, x.shape[axis]) * strides[axis] for axis, array in arrays.items()]
+        offset = functools.reduce(operator.add, operands.broadcast_together(terms, "indexing"))
+        for axis in arrays:  # an empty axis has no first element, and no index is in range
+            x = (
+                views.narrow(x, axis, 0, 1)
+                if x.shape[axis] != 0
+                else views.full(views.with_size(x.shape, axis, 1), 0, INT64)
+            )
+        first = views.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in [*arrays, *gone]))
+        return add(views.reshape(offset, offset.shape + (1,) * first.ndim), first)
+
+    return _indexed(views.reshape(leaves.IOTA(size=sizes.product(shape)), shape), items, computed)
+
+
 @dataclass(frozen=True, eq=False)
 class Updater:
-    """`x.at[key]`, ready for `.set` or `.add`."""
+    """`x.at[key]`. Each method gives a changed copy of `x`, at the cost of the elements that it changes."""
 
     x: Tensor
     key: Any = Ellipsis
@@ -175,29 +201,50 @@ class Updater:
     def __getitem__(self, key: Any) -> "Updater":
         return Updater(self.x, key)
 
+    def set(self, values: Any) -> Tensor:
+        """`x` with `values` at the key. Of repeated indices, the last one wins."""
+        table, rows, values = self._rows(values)
+        unique = all(item.size == 1 for item in _spelled_out(self.key, self.x) if _is_array(item))
+        return views.reshape(PUT(table, values, rows, unique=unique), self.x.shape)
+
     def add(self, values: Any) -> Tensor:
-        """Repeated indices add up."""
+        """`x` with `values` added at the key. Repeated indices add up."""
         table, rows, values = self._rows(values)
         (values,) = operands.promote(values, least=INT32)
         return views.reshape(cast(table + scatter_add(values, rows, table.shape[0]), table.dtype), self.x.shape)
 
-    def set(self, values: Any) -> Tensor:
-        """Of repeated indices, the last one wins."""
+    def max(self, values: Any) -> Tensor:
+        """`x` with the largest of its own elements and `values` at the key. Ties share the gradient equally."""
+        return self._extreme(values, "maximum")
+
+    def min(self, values: Any) -> Tensor:
+        """`x` with the smallest of its own elements and `values` at the key. Ties share the gradient equally."""
+        return self._extreme(values, "minimum")
+
+    def _extreme(self, values: Any, combine: str) -> Tensor:
+        """The old rows compete with the new: all the table's, or else each that the key names, once."""
         table, rows, values = self._rows(values)
-        if rows.size == 0:
-            return self.x
-        writer = last_writer(rows, table.shape[0])
-        new = TAKE(views.reshape(values, (rows.size, *table.shape[1:])), maximum(writer, 0))
-        written = views.reshape(writer >= 0, table.shape[:1] + (1,) * (table.ndim - 1))
-        return views.reshape(where(written, new, table), self.x.shape)
+        rows, count = rows.flatten(), rows.size
+        (values,) = operands.promote(views.reshape(values, (count, *table.shape[1:])), least=INT32)
+
+        def best(old: Tensor, places: Tensor) -> Tensor:
+            indices = views.concat([leaves.IOTA(size=old.shape[0]), places], 0)
+            rivals = views.concat([cast(old, values.dtype), values], 0)
+            return cast(SCATTER(rivals, indices, rows=old.shape[0], combine=combine), table.dtype)
+
+        if not few_rows(count, table.shape):
+            return views.reshape(best(table, rows), self.x.shape)
+        last = last_occurrence(rows, table.shape[0])
+        return views.reshape(PUT(table, TAKE(best(TAKE(table, rows), last), last), rows), self.x.shape)
 
     def _rows(self, values: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """`x` as a table, the rows that the key names, and the values for them."""
-        if _is_array(self.key) and not isinstance(self.key, tuple) and self.x.ndim:
-            table, rows = self.x, positions(self.key, self.x.shape[0])
-        else:
-            table = self.x.flatten()
-            rows = cast(index(views.reshape(leaves.IOTA(size=table.size), self.x.shape), self.key), INT64)
+        """`x` as a table whose rows span the last axes that the key takes whole; the rows it names; their values."""
+        items, lead = _spelled_out(self.key, self.x), self.x.ndim
+        while items and (items[-1] is Ellipsis or (isinstance(items[-1], slice) and items[-1] == slice(None))):
+            lead -= items.pop() is not Ellipsis
+        table = views.reshape(self.x, (sizes.product(self.x.shape[:lead]), *self.x.shape[lead:]))
+        is_lookup = len(items) == 1 and _is_array(items[0])
+        rows = positions(items[0], table.shape[0]) if is_lookup else _row_numbers(self.x.shape[:lead], items)
         values, shape = as_tensor(values, self.x.dtype), rows.shape + table.shape[1:]
         problem = f"cannot put values of shape {values.shape} in a place of shape {shape}"
         return table, rows, operands.stretch(values, shape, problem)

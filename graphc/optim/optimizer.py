@@ -23,10 +23,12 @@ from graphc.ops import operands
 from graphc.optim import clipping
 from graphc.optim.accumulation import Accumulator, Gradients, by_term
 from graphc.optim.migration import StepCount
-from graphc.optim.params import reaching, trainable, variables_in
+from graphc.optim.params import looked_up, reaching, trainable, variables_in
 from graphc.optim.rate import SCHEDULED, RateVariable, is_schedule
 from graphc.optim.schedules import rate_at
 from graphc.optim.updates import Updates
+from graphc.primitives.lookups import few_rows
+from graphc.primitives.markers import ROWWISE
 from graphc.runtime.roles import named
 from graphc.validation import require_count, require_decay, require_nonnegative, require_positive
 
@@ -67,6 +69,7 @@ class Context:
     param: Variable
     rate: Tensor
     updates: Updates
+    is_lazy: bool = False  # whether only the rows with a gradient move
 
     @functools.cached_property
     def t(self) -> Tensor:
@@ -131,6 +134,7 @@ class Optimizer:
         self._slots: dict[tuple[Variable, str], Variable] = {}
         self._accumulators: dict[Variable, Accumulator] = {}
         self._gradients: dict[Variable, Tensor] = {}  # the latest of each param
+        self._tables: set[Variable] = set()  # the params that the loss only looks rows up in
         self._group_of = self._grouped()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -143,6 +147,10 @@ class Optimizer:
     def descent(self, g: Tensor, context: Context) -> Tensor:
         """What to subtract from a param whose gradient is `g`."""
         raise NotImplementedError
+
+    def ignores_zeros(self) -> bool:
+        """Whether a gradient of 0 gives a `descent` of 0 and changes no state. A table then costs its used rows."""
+        return False
 
     @property
     def variables(self) -> dict[str, Variable]:
@@ -182,6 +190,8 @@ class Optimizer:
         """The updates of one step, from a gradient for each param."""
         gradients = _checked(grads)
         self._gradients |= gradients
+        if any(getattr(rule, "lazy", False) for rule, _ in [(self, {}), *self._group_of.values()]):
+            self._tables = (self._tables - gradients.keys()) | looked_up(gradients)
         self.steps.serves[:] = dict.fromkeys([*self.steps.serves, *gradients])
         updates, norm = self._accumulated(gradients) if self.accumulate > 1 else self._descended(gradients, {})
         self._grad_norm = norm.astype(dtypes.widest(param.dtype for param in gradients))
@@ -222,7 +232,8 @@ class Optimizer:
 
     def _descended(self, gradients: Gradients, due: Gradients) -> tuple[Updates, Tensor]:
         """The updates and the gradient's norm. A param in `due` moves only if its condition there holds."""
-        norm = clipping.global_norm(gradients.values())
+        by_rows = {param for param in gradients if self._moves_by_rows(param) and not due}
+        norm = clipping.global_norm(gradients.values(), [gradients[param] for param in by_rows])
         ok = norm < min(self._norm_limit(param) for param in gradients)
         scale = None if self.clip_norm is None else clipping.shrinkage(norm, self.clip_norm)
         moved = functools.reduce(operator.or_, due.values()) if due else 1
@@ -232,12 +243,26 @@ class Optimizer:
             rule = self._group_of.get(param, (self,))[0]
             if rule not in rates:
                 rates[rule] = self.rate_of(param, done)
-            context = Context(self, param, rates[rule], Updates())
-            context.updates[param] = new = rule._moved(g if scale is None else g * context.scalar(scale), context)
+            context = Context(self, param, rates[rule], Updates(), self._is_lazy(param))
+            context.updates[param] = rule._moved(g if scale is None else g * context.scalar(scale), context)
+            for x, value in _tables(context.updates, param):
+                if context.is_lazy:
+                    value = ops.where(ops.any(g != 0, range(1, g.ndim), keepdims=True), value, x)
+                context.updates[x] = ROWWISE(value, g, x) if param in by_rows else value
+            new = context.updates[param]
             if self.average is not None:  # the first update's decay is 0, which starts the average there
                 context.average("average", context.scalar(ops.minimum(context.t - 1, self.average)), new)
             updates |= {x: ops.where(due[param], value, x) if due else value for x, value in context.updates.items()}
         return updates, norm
+
+    def _is_lazy(self, param: Variable) -> bool:
+        return getattr(self._group_of.get(param, (self,))[0], "lazy", False) and param in self._tables
+
+    def _moves_by_rows(self, param: Variable) -> bool:
+        """Whether a large table's rows keep their value and state while their gradient is zero."""
+        rule = self._group_of.get(param, (self,))[0]
+        rests = self._is_lazy(param) or (rule.ignores_zeros() and not rule.weight_decay)
+        return rests and self.average is None and param.ndim > 0 and few_rows(2, param.shape)
 
     def _norm_limit(self, param: Variable) -> float:
         """A step is skipped from this norm on, as the square of the clipped gradient would overflow."""
@@ -277,6 +302,11 @@ class Optimizer:
                     raise GraphcError(f"{param!r} is in two groups")
                 result[param] = rule, group
         return result
+
+
+def _tables(updates: Updates, param: Variable) -> list[tuple[Variable, Tensor]]:
+    """The updates that have a row for each of the param's."""
+    return [(x, value) for x, value in updates.items() if x.shape == param.shape]
 
 
 def _checked(grads: Any) -> dict[Variable, Tensor]:

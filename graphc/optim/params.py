@@ -1,14 +1,15 @@
 """Which params an optimizer trains."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphc.errors import GraphcError
 from graphc.graph import tree, walk
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
+from graphc.primitives.lookups import TAKE
 from graphc.primitives.loops import LOOP
-from graphc.primitives.markers import ATTACH, STOP_GRADIENT, VJP
+from graphc.primitives.markers import ATTACH, GATE, STOP_GRADIENT, VJP
 from graphc.primitives.tuples import may_be_floating
 
 
@@ -44,6 +45,18 @@ def reaching(loss: Tensor) -> list[Variable]:
         if node.op is STOP_GRADIENT and "why" in node.attrs:
             raise GraphcError(node.attrs["why"])
     return trainable([node for node in nodes if isinstance(node, Variable)])
+
+
+def looked_up(gradients: Mapping[Variable, Tensor]) -> set[Variable]:
+    """The params that the graph behind their gradients reads only as the table of a lookup."""
+    tables, others = set[Variable](), set[Variable]()
+    for node in walk.nodes(gradients.values()):
+        for x in () if node.op in (VJP, GATE) else node.inputs:
+            while x.op is GATE:
+                x = x.inputs[0]
+            if isinstance(x, Variable):
+                (tables if node.op is TAKE else others).add(x)
+    return tables - others
 
 
 def _differentiable_inputs(node: Tensor) -> Sequence[Tensor]:

@@ -22,11 +22,11 @@ from graphc.ops.operands import as_tensor
 from graphc.primitives import leaves, views
 from graphc.primitives.elementwise import ADD, CAST, DIVIDE, MAXIMUM, MULTIPLY, NEGATIVE, SUBTRACT, WHERE, cast
 from graphc.primitives.loops import FINAL, STACK, Loop
-from graphc.primitives.markers import ATTACH, GATE, REQUIRE, STOP_GRADIENT
+from graphc.primitives.markers import ATTACH, BRANCH, GATE, REQUIRE, STOP_GRADIENT
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import MAX, MIN, SUM
 
-_SAME_VALUES = (views.RESHAPE, views.RESIZE, views.TRANSPOSE, CAST, REQUIRE, ATTACH, GATE, STOP_GRADIENT)
+_SAME_VALUES = (views.RESHAPE, views.RESIZE, views.TRANSPOSE, CAST, REQUIRE, ATTACH, BRANCH, GATE, STOP_GRADIENT)
 _EXTREMES = {MAX: "max", MIN: "min"}
 
 
@@ -58,7 +58,7 @@ class Pooled:
             if node in new:
                 continue
             inputs = [new[x] for x in _operands(node)]
-            is_idle = node.op in (CAST, REQUIRE, ATTACH, GATE, SUM)
+            is_idle = node.op in (CAST, REQUIRE, ATTACH, BRANCH, GATE, SUM)
             new[node] = inputs[0] if is_idle else cast(walk.with_inputs(node, inputs), FLOAT64)
         return views.reshape(new[self._formula], ())
 

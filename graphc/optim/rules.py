@@ -31,6 +31,9 @@ class SGD(Optimizer):
         if self.nesterov and not self.momentum:
             raise GraphcError("`nesterov` needs a `momentum` above 0, such as 0.9")
 
+    def ignores_zeros(self) -> bool:
+        return type(self).descent is SGD.descent and not self.momentum
+
     def descent(self, g: Tensor, context: Context) -> Tensor:
         if not self.momentum:
             return context.scalar(context.rate) * g
@@ -64,6 +67,9 @@ class AdaGrad(Optimizer):
 
     def check(self) -> None:
         require_nonnegative(eps=self.eps, initial_accumulator_value=self.initial_accumulator_value)
+
+    def ignores_zeros(self) -> bool:
+        return type(self).descent is AdaGrad.descent and bool(self.eps or self.initial_accumulator_value)
 
     def descent(self, g: Tensor, context: Context) -> Tensor:
         largest = np.finfo(g.dtype).max  # where the sum stops, since inf would stop the param for good
@@ -117,8 +123,12 @@ class RMSProp(Optimizer):
 
 @dataclass(eq=False)
 class _TwoMoments(Optimizer):
+    """With `lazy`, a table that is only looked up in moves only in the rows with a gradient, and so do its moments."""
+
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    _: KW_ONLY
+    lazy: bool = False
 
     def check(self) -> None:
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
@@ -143,7 +153,9 @@ class Adam(_TwoMoments):
         (first, second), rate = self.betas, context.rate
         m, recent = context.average("m", first, g), context.average("z", second, g * g)
         z = context.remember("largest", lambda z: ops.maximum(z, recent)) if self.amsgrad else recent
-        if self.bias_correction:
+        if self.bias_correction and context.is_lazy:  # SparseAdam's form, in which ε is not corrected
+            rate = rate * ops.sqrt(1 - second**context.t) / (1 - first**context.t)
+        elif self.bias_correction:
             rate, z = rate / (1 - first**context.t), z * context.scalar(1 / (1 - second**context.t))
         return context.scalar(rate) * m / _root(z, self.eps, self.eps_inside_sqrt)
 

@@ -12,6 +12,7 @@ from graphc.graph.streams import call_counter
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives.leaves import CALL_COUNT
+from graphc.primitives.lookups import without_puts
 from graphc.primitives.markers import GRADIENT, GUARD
 from graphc.runtime.roles import named
 
@@ -32,7 +33,7 @@ class DeclaredStep:
         updates = dict(sorted(updates.items(), key=lambda item: item[0].serial))
         conditions = {each: guards[each].inputs[1] for each in updates if each in guards}
         self.given = list(given)
-        self.graph = effects.detached([*outputs, *updates.values(), *conditions.values()])
+        self.graph = without_puts(effects.detached([*outputs, *updates.values(), *conditions.values()]))
         parts = iter(self.graph)
         self.outputs = [next(parts) for _ in outputs]
         self.updates, self.conditions = dict(zip(updates, parts)), dict(zip(conditions, parts))

@@ -12,6 +12,7 @@ most loop optimisations are local rewrites.
 Each loop has a scope number, and an inner loop's is always higher than those of the loops around it.
 """
 
+import enum
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,6 +23,7 @@ from graphc.graph.dtypes import BOOL, INT64, DType
 from graphc.graph.primitive import Lowering, Onnx, Primitive, rebuild
 from graphc.graph.sizes import Dim, Shape
 from graphc.graph.tensor import Tensor
+from graphc.primitives.leaves import literal
 from graphc.primitives.lookups import scatter_add
 from graphc.primitives.views import move_axis
 
@@ -42,10 +44,25 @@ class _Argument(Primitive):
 ARGUMENT = _Argument("argument", "leaf", lambda shape, dtype, **_: (shape, dtype))
 
 
-def new_index(length: Dim, recompute: bool = False) -> Tensor:
-    """The step index of a new loop. One that is to `recompute` stacks only its outputs and carries."""
+class Mode(enum.Enum):
+    """How a loop runs its steps. In the last three, its first carry is a flag that starts false or turns false."""
+
+    PLAIN = enum.auto()
+    RECOMPUTE = enum.auto()  # stacks only its outputs and carries: its gradient computes the rest again
+    LATCHED = enum.auto()  # a `while_loop` as declared: once the flag is false, its steps change nothing
+    MAPPED = enum.auto()  # the same under `vmap`, where each lane has a flag of its own
+    CONDITIONAL = enum.auto()  # ends when the flag is false. Its stacks hold leftovers from there on.
+
+
+def new_index(length: Dim, mode: Mode = Mode.PLAIN) -> Tensor:
+    """The step index of a new loop."""
     scope = new_serial()
-    return ARGUMENT(scope=scope, serial=scope, shape=(), dtype=INT64, length=length, recompute=recompute)
+    return ARGUMENT(scope=scope, serial=scope, shape=(), dtype=INT64, length=length, mode=mode)
+
+
+def lets_work_leave(argument: Tensor) -> bool:
+    """Whether `argument` is the step index of a loop whose work may be done outside it, for all steps at once."""
+    return argument.attrs.get("mode") in (Mode.PLAIN, Mode.LATCHED, Mode.MAPPED)
 
 
 def new_argument(scope: int, shape: Shape, dtype: DType) -> Tensor:
@@ -103,8 +120,26 @@ class Loop(NamedTuple):
         return length
 
     @property
+    def mode(self) -> Mode:
+        mode: Mode = self.step.attrs["mode"]
+        return mode
+
+    @property
     def recomputes(self) -> bool:
-        return bool(self.step.attrs["recompute"])
+        return self.mode is Mode.RECOMPUTE
+
+    @property
+    def is_latched(self) -> bool:
+        return self.mode in (Mode.LATCHED, Mode.MAPPED)
+
+    @property
+    def is_conditional(self) -> bool:
+        return self.mode is Mode.CONDITIONAL
+
+    @property
+    def is_branch(self) -> bool:
+        """One step that may not be taken, with no carry but the flag."""
+        return self.is_conditional and self.length == 1 and len(self.carries) == 1
 
     def position(self, carry: Tensor) -> int:
         return next(i for i, other in enumerate(self.carries) if other is carry)
@@ -119,7 +154,18 @@ def data_flow(nodes: Iterable[Tensor]) -> Callable[[Tensor], Sequence[Tensor]]:
     for loop in (Loop.of(node) for node in nodes if node.op is LOOP):
         for carry, *pair in zip(loop.carries, loop.initials, loop.nexts):
             sources[carry] += pair
-    return lambda node: () if node.op is LOOP else sources.get(node, node.inputs)
+
+    def sources_of(node: Tensor) -> Sequence[Tensor]:
+        if node.op is LOOP:
+            return node.inputs[1:2] if Loop.of(node).is_conditional else ()
+        return sources.get(node, node.inputs)
+
+    return sources_of
+
+
+def trips(header: Tensor) -> Tensor:
+    """How many steps a loop takes."""
+    return TOTAL(header, literal(1, INT64))
 
 
 def _like_value(loop: Tensor, value: Tensor) -> tuple[Shape, DType]:

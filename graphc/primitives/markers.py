@@ -44,6 +44,13 @@ STOP_GRADIENT = Primitive("stop_gradient", "other", like_first, None, lambda *_:
 # gate(x, open) is x. Its gradient passes only if the scalar `open` holds, whatever NaN it carries.
 GATE = Primitive("gate", "other", like_first, None, lambda g, node, _: ops.where(node.inputs[1], g, 0), None, _first)
 
+# branch(x, wanted, branch=token) is x, which is used only if the scalar `wanted` holds. One token for each branch.
+BRANCH = Primitive("branch", "other", like_first, None, _pass_to_first, None, _first)
+
+# rowwise(x, gradient, old) is x, in which a row with a zero gradient is that of `old`.
+# rowwise(x, gradient) is a scalar x that is the same with or without the gradient's rows of zeros.
+ROWWISE = Primitive("rowwise", "other", like_first, None, _pass_to_first, None, _first)
+
 # Keeps a tensor that a gradient is taken with respect to from being merged or rewritten away.
 MARK = Primitive("mark", "other", like_first, None, _pass_to_first, None, _first)
 

@@ -16,7 +16,7 @@ from graphc.primitives.views import broadcast
 
 def identity(combine: str, dtype: DType) -> float:
     """What reducing nothing with "add", "maximum" or "minimum" gives."""
-    if combine == "add":
+    if combine in ("add", "set"):
         return 0
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return low if combine == "maximum" else high

@@ -10,8 +10,10 @@ from graphc.primitives.elementwise import CHECK
 from graphc.program import tuning
 from graphc.program.emit import Emitter, temporary, with_a_last_axis
 from graphc.program.expressions import Expr, load, sweep_of
+from graphc.program.fuse import Block
+from graphc.program.in_place import writes_to
 from graphc.program.memory import Buffer, View
-from graphc.program.program import RowKernel
+from graphc.program.program import Kernel, RowKernel, kernels
 
 
 class _Group:
@@ -25,20 +27,22 @@ class _Group:
 class Commit:
     """Elementwise work that only updates need is left to the commit, where it makes one pass over memory.
 
-    `needs` is what the compute phase must provide for that.
+    So is a write of some rows of a variable, which is made in place. `needs` is what the compute phase must provide.
     """
 
     def __init__(self, outputs: Sequence[Tensor], updates: Mapping[Variable, Tensor]) -> None:
-        self.updates = {variable: value for variable, value in updates.items() if variable.size}
-        order = walk.nodes([*outputs, *self.updates.values()])
-        self.deferred = _deferred(order, outputs)
+        self.writes = {each: found for each, value in updates.items() if (found := writes_to(each, value))}
+        self.updates = {each: value for each, value in updates.items() if each.size and each not in self.writes}
+        operands = [x for writes in self.writes.values() for put in writes for x in put.inputs[1:]]
+        order = walk.nodes([*outputs, *self.updates.values(), *operands])
+        self.deferred = _deferred(order, [*outputs, *operands])
         self.groups = self._grouped(order)
         for group in self.groups:
             if len(group.nodes) > tuning.MAX_COMMIT_OPS:
                 self.deferred -= set(group.nodes)
         self.groups = self._grouped(order)
         read = [*self.updates.values(), *(x for node in order if node in self.deferred for x in node.inputs)]
-        self.needs = [node for node in dict.fromkeys(read) if node not in self.deferred]
+        self.needs = [node for node in dict.fromkeys([*read, *operands]) if node not in self.deferred]
 
     def _grouped(self, order: Sequence[Tensor]) -> list[_Group]:
         links: dict[Tensor, list[Tensor]] = defaultdict(list)
@@ -57,9 +61,16 @@ class Commit:
 
     def kernels(
         self, values: Mapping[Tensor, Expr], destinations: Mapping[Variable, View], emit: Emitter
-    ) -> list[RowKernel]:
+    ) -> list[Kernel]:
         changing = {view.buffer for view in destinations.values()}
-        return [self._kernel(group, values, destinations, changing, emit) for group in self.groups]
+        swept = [self._kernel(group, values, destinations, changing, emit) for group in self.groups]
+        staged = Emitter(Block())
+        for variable, writes in self.writes.items():
+            for put, view in writes.items():
+                staged.source = emit.source = put.source
+                rows, indices = (_old_value(values[x], x, changing, set(), emit) for x in put.inputs[1:])
+                staged.write(rows, indices, put.inputs[2].shape, view._replace(buffer=destinations[variable].buffer))
+        return [*swept, *kernels(staged.block.items)]
 
     def _kernel(
         self,
@@ -74,10 +85,7 @@ class Commit:
 
         def value(node: Tensor) -> Expr:
             if node not in known:
-                known[node] = values[node]
-                if _may_change(values[node], changing, own):
-                    emit.source = node.source
-                    known[node] = _snapshot(values[node], node, emit)
+                known[node] = _old_value(values[node], node, changing, own, emit)
             return known[node]
 
         for node in group.nodes:
@@ -96,6 +104,14 @@ def _deferred(order: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[Tensor]
         else:
             needed_early.update(node.inputs)
     return deferred
+
+
+def _old_value(expr: Expr, node: Tensor, changing: set[Buffer], own: set[View], emit: Emitter) -> Expr:
+    """`expr`, such that the commit reads what it was before."""
+    if not _may_change(expr, changing, own):
+        return expr
+    emit.source = node.source
+    return _snapshot(expr, node, emit)
 
 
 def _may_change(expr: Expr, changing: set[Buffer], own: set[View]) -> bool:

@@ -115,6 +115,8 @@ class Emitter:
 
         If only the call can tell whether it needs a float64 table, both forms are written, and one gets no rows.
         """
+        if combine == "set":  # the other rows hold leftovers
+            return self.write(values, indices, counts, temporary(shape, values.dtype), combine)
         wide = widens(values.dtype, combine, sizes.product(counts), shape[0])
         if isinstance(wide, int):
             table = temporary(shape, FLOAT64 if wide else values.dtype)
@@ -129,7 +131,14 @@ class Emitter:
         self.block.append(RowKernel((), [sweep_of([(narrowed, cast(load(whole), values.dtype))])], {self.source}))
         return load(table)
 
-    def _scatter(self, values: Expr, indices: Expr, counts: Shape, table: View, combine: str) -> None:
+    def write(self, values: Expr, indices: Expr, counts: Shape, table: View, combine: str = "set") -> Expr:
+        """As `scatter`, but in place: `table` keeps what it holds."""
+        self._scatter(values, indices, counts, table, combine, in_place=True)
+        return load(table)
+
+    def _scatter(
+        self, values: Expr, indices: Expr, counts: Shape, table: View, combine: str, in_place: bool = False
+    ) -> None:
         values, shape = cast(values, table.buffer.dtype), table.shape
         rank, rest = len(counts), len(shape) - 1
         space = counts + shape[1:]
@@ -139,4 +148,4 @@ class Emitter:
         place = _picked(table.at(0).broadcast(space), order)
         sweep = sweep_of([(place, values.viewed(lambda view: _picked(view, order)))], combine, shift)
         target = _picked(table, [*range(1, rest), 0, rest or None])
-        self.block.append(ColumnKernel(shape[1:-1], counts, sweep, target, {self.source}))
+        self.block.append(ColumnKernel(shape[1:-1], counts, sweep, target, {self.source}, in_place))

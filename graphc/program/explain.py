@@ -24,6 +24,8 @@ _WORTH_TELLING = {
     "sink_output_products": "a product that only outputs need left its loop, to be done after it",
     "total_of_products": "a weight's gradient left its loop, as one product over all steps",
     "total_of_scatters": "a table's gradient left its loop, as one scatter over all steps",
+    "total_of_taken_products": "a weight's gradient left its loop, as products over the steps that are taken",
+    "update_only_touched_rows": "an optimizer works only on the rows of a table that were looked up",
     "accumulator_is_total": "a carry that only adds up became a sum over the steps",
     "multiply_table_first": "table[i] @ W became (table @ W)[i]",
     "one_hot_product_is_lookup": "a product with a one-hot became a lookup",

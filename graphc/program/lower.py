@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from graphc.compiler.optimized import OptimizedGraph
 from graphc.compiler.schedule import Region, Schedule, schedule
@@ -12,9 +13,9 @@ from graphc.graph.primitive import Native
 from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
-from graphc.primitives import host, leaves, views
-from graphc.primitives.lookups import SCATTER, TAKE
-from graphc.primitives.loops import AT, TOTAL
+from graphc.primitives import host, leaves, loops, views
+from graphc.primitives.lookups import PUT, SCATTER, TAKE
+from graphc.primitives.loops import AT, FINAL, TOTAL
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
 from graphc.primitives.tuples import RESULT, result_types
@@ -23,6 +24,7 @@ from graphc.program.commit import Commit
 from graphc.program.emit import Emitter, temporary
 from graphc.program.expressions import Expr, constant, load
 from graphc.program.fuse import Block
+from graphc.program.in_place import Liveness, is_whole, reads_buffer
 from graphc.program.loop_storage import LoopStorage
 from graphc.program.memory import Buffer, View
 from graphc.program.optimize import optimize
@@ -39,12 +41,12 @@ def lower(step: OptimizedGraph) -> Program:
     outputs = [View.whole(Buffer("output", y.dtype, y.size), y.shape) for y in step.outputs]
     lowering.values |= {x: load(view) for x, view in zip(step.inputs, inputs)}
     lowering.destinations |= zip(step.outputs, outputs)
-    lowering.run(schedule(wanted))
+    lowering.run(schedule(wanted), wanted)
     for y, view in zip(step.outputs, outputs):
         lowering.write(y, view)
     destinations = {variable: lowering.variable(variable) for variable in step.updates}
     kernels = commit.kernels(lowering.values, destinations, lowering.emit)
-    program = Program(inputs, outputs, lowering.emit.block.items, [*kernels], lowering.variables)
+    program = Program(inputs, outputs, lowering.emit.block.items, kernels, lowering.variables)
     optimize(program)
     return program
 
@@ -58,9 +60,15 @@ class _Lowering:
         self.variables: dict[Variable, Buffer] = {}
         self.emit = Emitter(Block())
         self.depth = 0
+        self.liveness = Liveness([], [])
+        self.in_place: dict[Tensor, Buffer] = {}  # the carry that each write may change where it lies
+        self.shared_totals: dict[Tensor, View] = {}  # terms that add themselves to a loop's total
 
-    def run(self, order: Schedule) -> None:
-        for item in in_order(order, self.reads):
+    def run(self, order: Schedule, exports: Sequence[Tensor]) -> None:
+        items, outer = in_order(order, self.reads), self.liveness
+        self.liveness = Liveness(items, exports)
+        for item in items:
+            self.liveness.consume(item)
             if isinstance(item, Region):
                 self.loop(item)
             elif item.op is host.HOST_CALL or isinstance(item.op.lowering, Native):
@@ -68,6 +76,8 @@ class _Lowering:
             elif item not in self.values or item.op.kind != "leaf":
                 self.emit.source = item.source
                 self.values[item] = self.node(item)
+            self.liveness.produce(item)
+        self.liveness = outer
 
     def variable(self, variable: Variable) -> View:
         buffer = self.variables.setdefault(variable, Buffer("variable", variable.dtype, variable.size, variable))
@@ -101,6 +111,10 @@ class _Lowering:
             return self.product(node)
         if node.op is views.CONCAT:
             return self.concat(node)
+        if node.op is PUT:
+            return self.put(node)
+        if node in self.shared_totals:
+            return self.emit.write(args[0], args[1], node.inputs[1].shape, self.shared_totals[node], "add")
         if node.op is SCATTER:
             return self.emit.scatter(args[0], args[1], node.inputs[1].shape, node.shape, node.attrs["combine"])
         if node.op not in COMBINE:
@@ -145,6 +159,24 @@ class _Lowering:
         indices = indices.viewed(lambda view: view.laid_out(node.shape, view.strides + rest))
         return load(table.at(0).broadcast(node.shape), expressions.scaled(indices, table.strides[0], node.shape))
 
+    def put(self, node: Tensor) -> Expr:
+        """In the table's own memory if that may change, once all that still reads it has been stored elsewhere."""
+        table, values, indices = node.inputs
+        view = self.values[table].view
+        if view is not None and is_whole(view) and self.may_overwrite(node, view.buffer):
+            for x in [*self.liveness.live, values, indices]:
+                if x in self.values and reads_buffer(self.values[x], view.buffer):
+                    self.values[x] = self.emit.store(self.values[x], temporary(x.shape, x.dtype))
+        else:
+            view = self.destination(node)
+            self.emit.store(self.values[table], view)
+        return self.emit.write(self.values[values], self.values[indices], indices.shape, view)
+
+    def may_overwrite(self, node: Tensor, buffer: Buffer) -> bool:
+        """A temporary of an outer block is read again in the next step, and a carry is for its own next value."""
+        is_own = buffer.role == "temporary" and buffer in self.emit.block.last_writer
+        return is_own or self.in_place.get(node) is buffer
+
     def concat(self, node: Tensor) -> Expr:
         axis = node.attrs["axis"]
         runs: list[tuple[Expr, Dim, Dim]] = []  # a value, its start and its size
@@ -186,22 +218,22 @@ class _Lowering:
 
     def loop(self, region: Region) -> None:
         source, outer = region.results[0].source, self.emit.block
-        storage = LoopStorage(region, self.depth, self.destinations)
+        storage = LoopStorage(region, self.depth, self.destinations, self.shared_totals)
         self.emit.source = source
         for initial, view in zip(region.loop.initials, storage.first):
             self.write(initial, view)
-        for total in storage.totals.values():
+        for total in storage.zeroed:
             self.emit.store(constant(0, total.buffer.dtype), total)
         self.emit.block, self.depth = Block(in_loop=True), self.depth + 1
         self.body(region, storage)
         body, self.emit.block, self.depth = self.emit.block.items, outer, self.depth - 1
         loop = region.loop
         counters = storage.step, storage.parity, loop.length, loop.reverse
-        outer.append(Loop(*counters, body, storage.carries, {source}, running=storage.running()))
-        self.values |= storage.results
-        for result in region.results:
-            if result.op is TOTAL:  # narrowed at once, by whichever thread summed it
-                self.values[result] = self.emit.store(self.values[result], self.destination(result))
+        outer.append(Loop(*counters, body, storage.carries, {source}, running=storage.running))
+        for result, expr in storage.results.items():
+            if result.op is TOTAL and not loop.is_branch:  # narrowed at once, by whichever thread summed it
+                expr = self.emit.store(expr, self.destination(result))
+            self.values[result] = expr if expr.view else self.maybe_store(result, expr)
 
     def body(self, region: Region, storage: LoopStorage) -> None:
         self.values[region.loop.step] = expressions.index((), sizes.named(storage.step))
@@ -209,14 +241,23 @@ class _Lowering:
         own = {item for item in region.body.items if isinstance(item, Tensor)}
         destinations = {node: view for node, view in reversed(storage.writes) if node in own}
         self.destinations |= destinations
-        self.run(region.body)
+        self.in_place |= storage.in_place
+        self.shared_totals |= {x: total for x, total in storage.totals if self.adds_itself(x, region)}
+        self.run(region.body, [*region.loop.nexts, *(x.inputs[1] for x in region.results if x.op is not FINAL)])
         for node, view in storage.writes:
             if node in destinations:
                 self.destinations.pop(node, None)
             self.write(node, view)
-        for node, total in storage.totals.items():
-            term = expressions.cast(self.values[node], total.buffer.dtype)
+        terms = [(self.values[x], total) for x, total in storage.totals if x not in self.shared_totals]
+        for term, total in terms + ([(expressions.integer(1, ()), storage.trips)] if storage.trips else []):
+            term = expressions.cast(term, total.buffer.dtype)
             self.emit.store(Expr("add", term.dtype, [load(total), term]), total)
+
+    def adds_itself(self, term: Tensor, region: Region) -> bool:
+        """A scatter, or the total of a loop that may not run, costs less added to the total than made on its own."""
+        is_sparse = term.op is SCATTER and term.attrs["combine"] == "add"
+        may_be_idle = term.op is TOTAL and loops.Loop.of(term.inputs[0]).is_conditional
+        return (is_sparse or may_be_idle) and term not in self.reads and loops.level(term) == region.loop.scope
 
 
 def _continued(first: View | None, second: View | None, axis: int) -> View | None:

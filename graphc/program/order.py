@@ -1,10 +1,13 @@
 """The order of work. Whatever only condenses large values runs as soon as it can, so that they die early."""
 
+import graphlib
+import heapq
 from collections.abc import Container
 
 from graphc.compiler.schedule import Region, Schedule
 from graphc.graph import sizes
 from graphc.graph.tensor import Tensor
+from graphc.primitives.lookups import PUT
 from graphc.primitives.tuples import RESULT
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE
 
@@ -18,7 +21,29 @@ def in_order(schedule: Schedule, stored: Container[Tensor]) -> list[Tensor | Reg
             place[item] = max((place.get(x, -1) for x in item.inputs), default=-1)
         else:
             place |= dict.fromkeys([item, *(item.results if isinstance(item, Region) else ())], position)
-    return sorted(schedule.items, key=place.__getitem__)
+    items = sorted(schedule.items, key=place.__getitem__)
+    return _writes_last(items) if any(map(_is_write, items)) else items
+
+
+def _is_write(item: Tensor | Region) -> bool:
+    return isinstance(item, Tensor) and item.op is PUT
+
+
+def _writes_last(items: list[Tensor | Region]) -> list[Tensor | Region]:
+    """A write waits while anything else can run, so that the old table has been read and need not be copied."""
+    maker = {x: i for i, item in enumerate(items) for x in (item.results if isinstance(item, Region) else [item])}
+    sorter = graphlib.TopologicalSorter(
+        {i: {maker[x] for x in item.inputs if x in maker} for i, item in enumerate(items)}
+    )
+    sorter.prepare()
+    ready: list[tuple[bool, int]] = []
+    order = []
+    while sorter.is_active():
+        for i in sorter.get_ready():
+            heapq.heappush(ready, (_is_write(items[i]), i))
+        order.append(heapq.heappop(ready)[1])
+        sorter.done(order[-1])
+    return [items[i] for i in order]
 
 
 def _broadcast_source(node: Tensor) -> Tensor | None:

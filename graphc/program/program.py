@@ -173,7 +173,7 @@ class ColumnKernel(Kernel):
     `target`, of shape (*kept, places, width), starts as the identity of the store's `combine`. Rows are
     then combined into it in order. Kept positions and columns are independent.
 
-    With the `combine` "set" it is an indexed write in place: the rest of `target` stays as it was. That is the
+    With `keeps_target` it is an indexed write in place, which starts from what `target` holds. That is the
     only item that overwrites what an earlier one in its block has written or read.
     """
 
@@ -183,6 +183,7 @@ class ColumnKernel(Kernel):
     sweep: Sweep
     target: View
     sources: set[Source]
+    keeps_target: bool = False
 
     def __post_init__(self) -> None:
         self.sweeps = [self.sweep]
@@ -199,7 +200,7 @@ class ColumnKernel(Kernel):
 
     @property
     def in_place(self) -> bool:
-        return self.combine == "set"
+        return self.keeps_target
 
     @property
     def row_shape(self) -> Shape:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from graphc.compiler.optimized import OptimizedGraph
 from graphc.errors import GraphcError
+from graphc.runtime.capacities import Capacities
 
 if TYPE_CHECKING:
     from graphc.program.program import Program
@@ -24,6 +25,11 @@ class Compilation(OptimizedGraph):
     threads: int | None
     precision: str
     optimize: bool
+
+    @functools.cached_property
+    def capacities(self) -> Capacities:
+        """The sizes that the runtime chooses for `while_loop`s. `bind` gets them with the others."""
+        return Capacities([*self.outputs, *self.updates.values()])
 
     @functools.cached_property
     def program(self) -> Program:

@@ -87,6 +87,7 @@ class Function:
             raise GraphcError(f"the {backend} backend has no precision {precision!r}: it offers {offered}")
         self._convert = getattr(self._executor_type, "convert", dtypes.convert)
         self._options = (threads, precision, optimize)
+        self._stages = pipeline.OPTIMIZED if optimize else pipeline.UNOPTIMIZED
 
     def _compile(self, inputs: Sequence[Tensor | Size]) -> None:
         graph = [*self._outputs, *self._updates.values()]
@@ -129,7 +130,7 @@ class Function:
                 inputs.append(INPUT(name=self._counted.counter.name, shape=(), dtype=dtypes.INT64))
                 graph = walk.replace(graph[: len(self._outputs)], {self._counted.counter: inputs[-1]})
             fired = Rewrites()
-            graph = pipeline.run_passes(graph, self._options[2], fired)
+            graph = pipeline.run_passes(graph, self._stages, fired)
             outputs, values = graph[: len(self._outputs)], graph[len(self._outputs) :]
             updates = {target: value for target, value in zip(self._updates, values) if value is not target}
             step = Compilation(inputs, outputs, updates, fired, *self._options)
@@ -170,7 +171,8 @@ class Function:
 
     def _bind(self, shapes: Shapes) -> Run:
         bound = self._signature.bind(shapes)
-        run = self._variant(self._signature.degenerate(bound))[1].bind(bound)
+        step, executor = self._variant(self._signature.degenerate(bound))
+        run = step.capacities.bind(executor.bind, bound)
         if self._counted:
             run = functools.partial(self._counted.run, run)
         for oldest in list(self._bindings)[: 1 - _MAX_BINDINGS]:
@@ -197,6 +199,18 @@ class Function:
         from graphc.program.explain import Explanation, describe
 
         text = describe(self.step, self.step.program, self.executor, code, brief)
+        print(text)
+        return Explanation(text)
+
+    def stage(self, name: str) -> str:
+        """Print the graph as it is after the pipeline's stage of that name, or as "declared". Also returns the text."""
+        from graphc.compiler.printing import as_text
+        from graphc.program.explain import Explanation
+
+        if name not in (known := ["declared", *self._stages]):
+            raise GraphcError(f"there is no stage {name!r}: choose one of {', '.join(map(repr, known))}")
+        stages = {} if name == "declared" else self._stages
+        text = as_text(pipeline.run_passes(self._prepared({})[1], stages, Rewrites(), until=name))
         print(text)
         return Explanation(text)
 

@@ -1,5 +1,6 @@
 """Where a step's time goes."""
 
+import functools
 import linecache
 import time
 from collections import defaultdict
@@ -59,10 +60,13 @@ def measure(step: Compilation, executor: Any, bound: Mapping[str, int], arrays: 
     """Time some calls, and put the variables back. A call's time is shared out by the kernels' own clocks."""
     if not hasattr(executor, "timed"):
         raise GraphcError("this backend cannot time its kernels: profile with backend='numba'")
-    run, read_ticks = executor.timed(bound)
+    timed = functools.cache(lambda sizes: executor.timed(dict(sizes)))
+    run = step.capacities.bind(lambda sizes: timed(tuple(sizes.items()))[0], bound)
     before = {target: target.value for target in step.updates}
     try:
         run(arrays)
+        bound = {**bound, **step.capacities.sizes}
+        read_ticks = timed(tuple(bound.items()))[1]
         warm_up, start, calls = read_ticks(), time.perf_counter(), 0
         while not calls or time.perf_counter() - start < _SECONDS:
             run(arrays)

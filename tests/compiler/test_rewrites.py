@@ -16,6 +16,7 @@ from graphc.compiler import (
     rewrite,
     simplify,
     sinking,
+    sparse_rules,
     stabilise,
 )
 from graphc.compiler.precision import in_float64
@@ -33,6 +34,7 @@ w = gx.input("w", (4, 4))
 table = gx.input("table", (4, 4))
 tokens = gx.input("tokens", (5, 3), "int32")
 sized = gx.input("sized", ("n",))
+large = gx.param(np.ones((2000, 4)))
 INPUTS = [x, xs, w, table, tokens, sized]
 
 
@@ -90,8 +92,13 @@ EXAMPLES = {
     "total_of_invariant": lambda: gx.scan(lambda total, _: (total + x, None), x, length=3)[0],
     "total_of_products": lambda: slope(looped(lambda h, x: h @ w + x), w),
     "total_of_scatters": lambda: slope(looped(lambda h, x: table[h.argmax(1)] + x), table),
-    "total_of_gated": lambda: slope(gx.while_loop(lambda h: h.max() > 1, lambda h: gx.tanh(h @ w), x, 3), w),
+    "total_of_gated": lambda: slope(looped(lambda h, x: gx.cond(x.sum() > 0, lambda: h @ w, lambda: h)), w),
     "total_before_linear": lambda: gx.scan(lambda c, x: ((c[0] * x, c[1] + c[0].sum()), None), (x, 0.0), xs)[0][1],
+    "total_of_taken_products": lambda: slope(gx.while_loop(lambda h: h.max() > 0, lambda h: gx.sin(h @ w), x, 5), w),
+    "update_only_touched_rows": lambda: gx.optim.SGD(1).minimize(large[tokens].sum())[large],
+    "add_only_touched_rows": lambda: xs.at[tokens[0, 0]].add(x),
+    "select_written_rows": lambda: gx.where(x.max() > 0, xs.at[tokens[0, 0]].set(x), xs),
+    "read_through_write": lambda: large.at[tokens[0]].set(x)[tokens],
     "drop_dead_carries": lambda: gx.scan(lambda c, x: ((c[0] * x, c[1] * x), None), (x, x), xs)[0][0],
 }
 
@@ -201,7 +208,7 @@ def test_a_cast_made_idle_is_dropped():
 
 
 def test_every_rule_has_an_example():
-    modules = (differentiate, layout_rules, loop_rules, product_rules, simplify, sinking, stabilise)
+    modules = (differentiate, layout_rules, loop_rules, product_rules, simplify, sinking, sparse_rules, stabilise)
     members = [each for module in modules for name, each in vars(module).items() if not name.startswith("_")]
     rules = [each for each in members if isinstance(each, Rule)]
     rules += [differentiate.expansion(), simplify.expansion(()), *loop_rules.batching()]
@@ -306,7 +313,9 @@ def test_a_while_loop_has_one_product_a_step_each_way():
     gates = joined(4)
     state = gx.while_loop(lambda h: h.max() < 1, lambda h: sum(gates(h, x)), gx.zeros((3, HIDDEN)), 5)
     weights = [node for node in walk.nodes([state]) if isinstance(node, gx.Variable)]
-    assert _ops_in_each_loop(gx.compile([x], slope(state, weights), backend="numpy"), MATMUL) == [1, 1]
+    function = gx.compile([x], slope(state, weights), backend="numpy")
+    assert function.step.rewrites["total_of_taken_products"]  # whose own loop, the third, takes many steps at once
+    assert _ops_in_each_loop(function, MATMUL) == [1, 1, 1]
 
 
 def test_a_table_is_multiplied_for_no_more_rows_than_are_looked_up(backend):

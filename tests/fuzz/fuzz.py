@@ -119,10 +119,21 @@ def sharing_everything():
         yield
 
 
+@contextlib.contextmanager
+def taking_every_branch():
+    """Small programs would otherwise select in place of branching, and sweep whole tables."""
+    with (
+        mock.patch("graphc.compiler.branches._WORTH_A_BRANCH", 0),
+        mock.patch("graphc.primitives.lookups._LARGE_TABLE", 0),
+    ):
+        yield
+
+
 def check(program, backend):
     """Raise an AssertionError if the optimised program is wrong. Returns how many numbers were compared."""
     inputs, results = [*program.tensors, *program.sizes], [*program.outputs, *program.updates.values()]
-    function = gx.compile(inputs, program.outputs, program.updates, backend=backend)
+    with taking_every_branch() if program.seed % 4 else contextlib.nullcontext():
+        function = gx.compile(inputs, program.outputs, program.updates, backend=backend)
     plain = gx.compile(inputs, results, backend="numpy", optimize=False)
     variables = list(dict.fromkeys([*function.variables.values(), *plain.variables.values()]))
     wide = iter(in_float64([*program.tensors, *variables, *results]))

@@ -59,6 +59,7 @@ class Writer:
         for _ in range(self.rng.choice([0, 1, 1, 1, 2])):
             outputs += self.attempt(self.training_gradient) or []
         updates = [] if self.smooth else [self.update(name) for name in list(self.variables) if self.chance(0.5)]
+        updates += (self.chance(0.1) and not self.smooth and self.attempt(self.sparse_training)) or []
         return [
             "n, m = gx.size('n'), gx.size('m')",
             f"bindings = {self.bindings}",
@@ -151,6 +152,8 @@ class Writer:
     def fitted(self, like):
         """An expression with the shape and dtype of the tensor `like`, which uses recent work."""
         target = self.values[like]
+        if target.ndim and self.chance(0.2) and (changed := self.attempt(lambda: self.rewritten(like))):
+            return changed
         name, x = self.pick_tensor()
         if x.shape != target.shape and x.ndim and x.shape[:-1] == target.shape[:-1] and target.ndim:
             name = f"{name} @ {self.weights(x.shape[-1], target.shape[-1])}"
@@ -181,8 +184,8 @@ class Writer:
         weighted = {
             **{self.unary: 5, self.binary: 6, self.reduction: 3, self.along_axis: 2, self.view: 4, self.joined: 2},
             **{self.product: 3 + 2 * self.depth, self.cell: 1 + 4 * self.depth, self.lookup: 2, self.scatter: 1},
-            **({self.scan: 4, self.vmap: 0.7, self.cond: 0.4, self.custom: 0.4} if self.depth < 3 else {}),
-            **({self.while_loop: 0.3, self.checkpoint: 0.4, self.gradient: 1.5} if self.depth < 2 else {}),
+            **({self.scan: 4, self.vmap: 0.7, self.cond: 1, self.custom: 0.4} if self.depth < 3 else {}),
+            **({self.while_loop: 0.8, self.checkpoint: 0.4, self.gradient: 1.5} if self.depth < 2 else {}),
         }
         for write in self.rng.choices(list(weighted), list(weighted.values()), k=count):
             self.attempt(write)
@@ -302,10 +305,44 @@ class Writer:
         self.let(self.rng.choice(options)())
 
     def scatter(self):
-        a, x = self.pick_tensor(lambda x: x.ndim)
-        key = self.indices(x.shape[0]) if self.chance(0.7) else ", ".join(self.rng.choices(SLICES, k=x.ndim))
-        shape = eval(f"{a}[{key}]", self.values).shape
-        self.let(f"{a}.at[{key}].{self.rng.choice(['add', 'set'])}({self.shaped(shape)})")
+        self.let(self.written(self.pick(lambda x: x.ndim)))
+
+    def written(self, a):
+        """An expression for `a` with some elements changed."""
+        x = self.values[a]
+        axis = self.axis(x)
+        keys = [
+            lambda: self.indices(x.shape[0]),
+            lambda: ":, " * axis + self.indices(x.shape[axis], self.rng.choice([(), (1,), (2,)])),
+            lambda: ", ".join(self.indices(size, (2,)) if self.chance(0.6) else ":" for size in x.shape),
+            lambda: ", ".join(self.rng.choices(SLICES, k=x.ndim)),
+        ]
+        key = self.rng.choice(keys)()
+        values = self.shaped(eval(f"{a}[{key}]", self.values).shape)
+        values = f"({values} + {a}[{key}] * 0.5).astype('{x.dtype}')" if self.chance(0.3) else values
+        expression = f"{a}.at[{key}].{self.either(['add', 'set'], ['max', 'min'])}({values})"
+        eval(expression, self.values)
+        return expression
+
+    def rewritten(self, a):
+        """As a buffer is used: written once or twice, perhaps only under a condition, and read in between."""
+        b = self.let(self.written(a))
+        self.let(f"{self.rng.choice([a, b])}[{self.indices(self.values[a].shape[0], (2,))}]")
+        b = self.let(self.written(b)) if self.chance(0.4) else b
+        return b if self.chance(0.7) else self.let(f"gx.cond({self.condition()}, lambda: {b}, lambda: {a})")
+
+    def condition(self):
+        return f"{self.leaf((), 'int32')} > 0" if self.smooth else f"{self.pick()}.sum() > 0"
+
+    def sparse_training(self):
+        """An optimizer's updates for a table that is looked up once or twice."""
+        rows, width, name = self.rng.choice([17, 70, 300]), self.rng.choice(LITERAL_SIZES), self.new_name()
+        self.header.append(f"{name} = gx.param(np.random.default_rng(0).normal(size=({rows}, {width})))")
+        exec(self.header[-1], self.values)
+        found = [self.let(f"{name}[{self.indices(rows)}]") for _ in range(self.rng.randint(1, 2))]
+        loss = self.let(" + ".join(f"gx.sin({x} * {i + 1}).sum()" for i, x in enumerate(found)))
+        rule = self.rng.choice(["SGD(0.5", "AdaGrad(0.5, initial_accumulator_value=1", "Adam(0.5, eps=1, lazy=True"])
+        return [f"updates |= gx.optim.{rule}, clip_norm={self.rng.choice([None, 1])}).minimize({loss}, {name})"]
 
     def gradient(self):
         y, output = self.pick_tensor(lambda x: x.dtype.kind == "f")
@@ -380,13 +417,13 @@ class Writer:
     def cond(self):
         a = self.pick()
         branches = [self.function([], lambda: self.fitted(a)) for _ in range(2)]
-        test = f"{self.leaf((), 'int32')} > 0" if self.smooth else f"{self.pick()}.sum() > 0"
-        self.let(f"gx.cond({test}, {', '.join(branches)})")
+        self.let(f"gx.cond({self.condition()}, {', '.join(branches)})")
 
     def while_loop(self):
         init, carries = [self.pick(), self.leaf((), "int32")], [self.new_name(), self.new_name()]
         body = self.function([carries], lambda: f"[{self.fitted(carries[0])}, {carries[1]} + 1]", 4)
-        self.let(f"gx.while_loop(lambda c: c[1] < 2, {body}, {listed(init)}, 4)[0]")
+        bound = self.rng.choice(["1", "4", "6", "9", "n % 7"])
+        self.let(f"gx.while_loop(lambda c: c[1] < 3, {body}, {listed(init)}, {bound})[0]")
 
     def custom(self):
         """A custom gradient that is the true one, found by `vjp` in the backward function."""
@@ -405,7 +442,7 @@ def listed(items):
 
 
 def dim(size):
-    return f"({size})".replace("max(", "clamp(")
+    return f"({sizes.canonical(size)})".replace("max(", "clamp(")
 
 
 def dims(shape):

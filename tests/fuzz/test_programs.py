@@ -1,5 +1,7 @@
 """A quick run of random whole programs. `python tests/fuzz/fuzz.py START STOP` runs more, and shrinks failures."""
 
+from pathlib import Path
+
 import pytest
 from random_programs import Writer
 
@@ -33,7 +35,8 @@ def test_programs_that_are_cut_up_for_threads_match_the_reference():
 
 
 def test_a_program_whose_short_concatenations_llvm_would_join_wrongly():
-    _run([42202], fuzz.check, "numba")
+    lines = Path(__file__).with_name("short_concatenations.txt").read_text().splitlines()
+    assert fuzz.check(fuzz.Program(lines, 42202), "numba") > 0
 
 
 def test_gradients_match_central_differences():

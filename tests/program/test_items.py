@@ -36,7 +36,7 @@ def copy(target, source):
 def write_row(table, row):
     """`table[3] = row`, in place."""
     sweep = sweep_of([(table.sliced(0, 0, 1, 1), load(row))], "set", integer(3 * table.strides[0], row.shape))
-    return ColumnKernel((), (1,), sweep, table, set())
+    return ColumnKernel((), (1,), sweep, table, set(), keeps_target=True)
 
 
 def loop_of(*body, length=5, **options):
@@ -86,7 +86,7 @@ def test_the_cpu_moves_no_write_in_place_ahead_of_a_read():
     (a, b, table, other), small = matrices(4), temporary((3, 16), FLOAT32)
     rows = table.laid_out((8, 1, 16), (16, 0, 1))
     sweep = sweep_of([(rows, load(a.laid_out((8, 1, 16), (16, 0, 1))))], "set", integer(0, ()))
-    loop = loop_of(ColumnKernel((8,), (1,), sweep, rows, set()), batch=8)
+    loop = loop_of(ColumnKernel((8,), (1,), sweep, rows, set(), keeps_target=True), batch=8)
 
     def order(read):
         items = [copy(b, a), copy(small, read.sliced(0, 0, 1, 3)), loop]

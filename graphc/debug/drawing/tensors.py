@@ -15,7 +15,17 @@ from graphc.primitives.loops import ARGUMENT, AT, FINAL, STACK
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.tuples import RESULT
 
-_UNSEEN = {views.BROADCAST, views.RESIZE, markers.REQUIRE, markers.ATTACH, markers.GUARD, markers.GATE, markers.CUSTOM}
+_UNSEEN = {
+    views.BROADCAST,
+    views.RESIZE,
+    markers.REQUIRE,
+    markers.ATTACH,
+    markers.GUARD,
+    markers.GATE,
+    markers.BRANCH,
+    markers.ROWWISE,
+    markers.CUSTOM,
+}
 _ORDERED = {"subtract", "divide", "floor_divide", "remainder", "pow", "less", "less_equal", "matmul", "where", "take"}
 
 

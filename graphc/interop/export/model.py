@@ -20,6 +20,7 @@ from graphc.interop.export.builder import Builder, value_info
 from graphc.interop.export.decompositions import respelled
 from graphc.interop.export.translation import translate
 from graphc.ops.operands import as_tensor
+from graphc.primitives.lookups import without_puts
 from graphc.primitives.reductions import LOG_SOFTMAX, SOFTMAX
 from graphc.runtime.roles import named
 from graphc.runtime.signature import Signature
@@ -37,8 +38,8 @@ def serialised_model(inputs: Sequence[Tensor | Size], outputs: Any) -> bytes:
     signature = Signature(inputs, walk.nodes(declared))
     _require_distinct(signature.names, names)
     prepared = pipeline.prepare([*signature.tensors, *declared], {}, smallest=0)
-    count = len(signature.tensors)
-    results = respelled(pipeline.run_passes(prepared[count:], True, Counter(), keep=(SOFTMAX, LOG_SOFTMAX)))
+    count, stages = len(signature.tensors), pipeline.portable(keep=(SOFTMAX, LOG_SOFTMAX))
+    results = respelled(pipeline.run_passes(without_puts(prepared[count:]), stages, Counter()))
 
     b = Builder(reserved=[*signature.names, *names])
     b.values.update({x: x.attrs["name"] for x in prepared[:count]})

@@ -13,6 +13,7 @@ from graphc.graph.tensor import Tensor, next_serial
 from graphc.ops.control.closures import predicated
 from graphc.ops.control.tracing import Body, keep_if, trace_loop
 from graphc.primitives import views
+from graphc.primitives.loops import Mode
 
 
 def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +30,7 @@ def _recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
             positional, named = tree.refill((arguments, options), (inside.get(i, x) for i, x in enumerate(given)))
             return None, function(*positional, **named)
 
-        return tree.map_leaves(lambda y: y[0], trace_loop(body, None, xs, 1, recompute=True)[1])
+        return tree.map_leaves(lambda y: y[0], trace_loop(body, None, xs, 1, mode=Mode.RECOMPUTE)[1])
 
     return recomputed
 
@@ -56,5 +57,5 @@ def in_chunks(body: Body, init: Any, xs: Any, length: Dim, reverse: bool, size: 
     def joined(y: Tensor) -> Tensor:
         return views.narrow(views.reshape(y, (chunks * size, *y.shape[2:])), 0, 0, length)
 
-    last, ys = trace_loop(chunk, init, tree.map_leaves(cut, xs), chunks, reverse, recompute=True)
+    last, ys = trace_loop(chunk, init, tree.map_leaves(cut, xs), chunks, reverse, mode=Mode.RECOMPUTE)
     return last, tree.map_leaves(joined, ys)

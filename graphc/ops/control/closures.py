@@ -12,7 +12,7 @@ from graphc.graph.variable import Variable
 from graphc.primitives.elementwise import CHECK
 from graphc.primitives.host import HOST_CALL, call_only_if
 from graphc.primitives.leaves import INPUT
-from graphc.primitives.markers import ATTACH, GATE, VJP
+from graphc.primitives.markers import ATTACH, BRANCH, GATE, VJP
 
 
 def rewired(
@@ -46,11 +46,16 @@ def rewired(
     return tree.map_leaves(lambda x: of(x) if isinstance(x, Tensor) else x, result)
 
 
-def predicated(result: Any, start: int, wanted: Tensor) -> Any:
+def predicated(result: Any, start: int, wanted: Tensor, may_skip: bool = False) -> Any:
     """`result`, such that the nodes made since the serial `start` have no effect unless `wanted` holds.
 
-    They are still computed. But their checks pass, their updates do not count, and no gradient leaves them.
+    Their checks pass, their updates do not count, and no gradient leaves them. With `may_skip`, nothing uses `result`
+    in that case, so the compiler need not compute them at all.
     """
+    token = object()
+
+    def marked(x: Any) -> Any:
+        return BRANCH(x, wanted, branch=token) if may_skip and isinstance(x, Tensor) else x
 
     def harmless(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if node.op is CHECK:
@@ -59,7 +64,7 @@ def predicated(result: Any, start: int, wanted: Tensor) -> Any:
         if node.op is HOST_CALL:
             return call_only_if(wanted, node, inputs)
         if node.op is ATTACH:
-            return rebuild(node, inputs[0], node.inputs[1], inputs[2], inputs[3] & wanted)
+            return rebuild(node, inputs[0], node.inputs[1], marked(inputs[2]), inputs[3] & wanted)
         return walk.with_inputs(node, inputs)
 
-    return rewired(result, start, lambda x: GATE(x, wanted), harmless)
+    return tree.map_leaves(marked, rewired(result, start, lambda x: GATE(x, wanted), harmless))

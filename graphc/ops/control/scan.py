@@ -89,9 +89,12 @@ def _mapping(function: Callable[..., Any], in_axes: Any, out_axes: int) -> Calla
             for i, axis in enumerate(axes)
             if axis is not None
         }
-        _, ys = scan(
-            lambda _, x: (None, function(*(x.get(i, a) for i, a in enumerate(arguments)), **options)), None, xs
-        )
+
+        def lane(_: None, x: dict[int, Any]) -> tuple[None, Any]:
+            with context.mapping():
+                return None, function(*(x.get(i, whole) for i, whole in enumerate(arguments)), **options)
+
+        _, ys = scan(lane, None, xs)
         return tree.map_leaves(lambda y: views.move_axis(y, 0, operands.as_axis(out_axes, y.ndim)), ys)
 
     return mapped

@@ -12,14 +12,14 @@ from graphc.ops.elementwise import where
 from graphc.ops.operands import as_tensor
 from graphc.ops.scalars import has_own_type
 from graphc.primitives.elementwise import cast
-from graphc.primitives.loops import AT, FINAL, STACK, Loop, new_argument, new_index, scope_of
+from graphc.primitives.loops import AT, FINAL, STACK, Loop, Mode, new_argument, new_index, scope_of
 
 # (step index, carry, x) -> (carry, y)
 Body = Callable[[Tensor, Any, Any], tuple[Any, Any]]
 
 
 def trace_loop(
-    body: Body, init: Any, xs: Any, length: Dim, reverse: bool = False, recompute: bool = False, widen: bool = False
+    body: Body, init: Any, xs: Any, length: Dim, reverse: bool = False, mode: Mode = Mode.PLAIN, widen: bool = False
 ) -> tuple[Any, Any]:
     """The last carry and the stacked outputs. `xs` holds tensors of that length.
 
@@ -29,7 +29,7 @@ def trace_loop(
     initials = [as_tensor(value) for value in given]
     rewind_draws = streams.bookmark()
     while True:
-        index = new_index(length, recompute)
+        index = new_index(length, mode)
         carries = [new_argument(scope_of(index), x.shape, x.dtype) for x in initials]
         with context.tracing(index):
             carry = tree.refill(init, carries)
