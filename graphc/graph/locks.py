@@ -58,6 +58,9 @@ class Access:
         """Whether this writes something that `other` uses."""
         return bool(self.writes) if other is _EVERYTHING else not self.writes.isdisjoint(other.uses)
 
+    def conflicts(self, other: Access) -> bool:
+        return self.changes(other) or other.changes(self)
+
 
 class _Claim:
     """One use of an Access. The defaults are here, and not in an `__init__`, to keep a short call short."""
@@ -114,9 +117,9 @@ def _holders(claim: _Claim) -> list[_Claim]:
 
 
 def _excludes(holder: _Claim, claim: _Claim) -> bool:
-    state, overwrites = holder.state, claim.access.changes(holder.access)
-    if state == _QUEUED:
+    if (state := holder.state) == _QUEUED:
         return False
+    overwrites = claim.access.changes(holder.access)
     if holder.thread == claim.thread:  # a running call commits its own updates through a claim of their own
         return overwrites and (state != _RUNNING or not claim.access.writes <= holder.access.writes)
     if claim.paused_at < math.inf:  # it is resuming, and has never let go of what it reads
@@ -133,8 +136,7 @@ def _ahead(claim: _Claim) -> _Claim | None:
     if any(other.thread == claim.thread for other in earlier):  # the others may be waiting for that one
         return None
     for other in reversed(earlier):
-        conflicts = other.access.changes(claim.access) or claim.access.changes(other.access)
-        if other.state in _WAITING and conflicts and not _is_held_up(other):
+        if other.state in _WAITING and other.access.conflicts(claim.access) and not _is_held_up(other):
             return other
     return None
 
@@ -145,7 +147,8 @@ def _is_held_up(claim: _Claim) -> bool:
     A call that has itself overtaken `claim` gets as long again as `claim` had waited. So nobody waits for ever.
     """
     now, since = monotonic(), claim.paused_at if claim.state == _RESUMING else claim.arrived
-    return any(other.state == _PAUSED and now - other.arrived > other.arrived - since for other in _holders(claim))
+    stopped = (other for other in _holders(claim) if other.state in (_PAUSED, _RESUMING))
+    return any(now - other.arrived > other.arrived - since for other in stopped)
 
 
 def _require_progress(claim: _Claim) -> None:

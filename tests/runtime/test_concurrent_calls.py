@@ -125,6 +125,23 @@ def test_a_thread_that_a_host_call_waits_for_overtakes_a_waiting_writer():
     assert w.value == 5
 
 
+def test_a_thread_overtakes_a_writer_that_waits_for_it_through_two_host_calls():
+    """The step waits to resume for the reader, the reader for a thread, and the writer for the step."""
+    count, rate, inside, others = gx.state(0.0), gx.param(1.0), threading.Event(), []
+
+    def look():
+        inside.set()
+        others.append(started(setattr, rate, "value", 5))
+        while sum(claim.state in locks._WAITING for claim in list(locks._claims)) < 2:
+            time.sleep(0.001)
+        assert together(lambda: rate.value) == [1]
+
+    read = gx.compile([], during(look, count))
+    step = gx.compile([], [], {count: during(lambda: (others.append(started(read)), inside.wait()), count) + rate})
+    together(step)
+    assert [each.result(LIMIT) for each in others] == [0, None] and (count.value, rate.value) == (1, 5)
+
+
 def test_a_later_reader_waits_for_an_earlier_writer():
     w, release = gx.param(1.0), threading.Event()
     holding = threading.Event()
