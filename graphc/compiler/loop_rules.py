@@ -134,9 +134,12 @@ def total_of_taken_products(node: Tensor) -> Tensor | None:
     taken = STACK(header, Loop.of(inner).initials[0])
     places = ops.where(taken, ops.cumulative_sum(taken) - 1, loop.length)
     steps = SCATTER(IOTA(size=loop.length), places, rows=loop.length + 1, combine="set")
-    return _product_in_chunks(
-        [STACK(header, views.reshape(STACK(inner, x), x.shape)) for x in factors], steps, ops.sum(taken)
-    )
+    return _product_in_chunks([STACK(header, _outside_branch(inner, x)) for x in factors], steps, ops.sum(taken))
+
+
+def _outside_branch(branch: Tensor, x: Tensor) -> Tensor:
+    is_entered = x.op is AT and x.inputs[1] is Loop.of(branch).step
+    return views.reshape(x.inputs[0] if is_entered else STACK(branch, x), x.shape)
 
 
 def _product_in_chunks(stacks: Sequence[Tensor], steps: Tensor, count: Tensor) -> Tensor:

@@ -238,7 +238,7 @@ class _Lowering:
     def body(self, region: Region, storage: LoopStorage) -> None:
         self.values[region.loop.step] = expressions.index((), sizes.named(storage.step))
         self.values |= {carry: load(read) for carry, (read, _) in zip(region.loop.carries, storage.carries)}
-        own = {item for item in region.body.items if isinstance(item, Tensor)}
+        own = {x for item in region.body.items for x in _made_in_any_place(item)}
         destinations = {node: view for node, view in reversed(storage.writes) if node in own}
         self.destinations |= destinations
         self.in_place |= storage.in_place
@@ -258,6 +258,11 @@ class _Lowering:
         is_sparse = term.op is SCATTER and term.attrs["combine"] == "add"
         may_be_idle = term.op is TOTAL and loops.Loop.of(term.inputs[0]).is_conditional
         return (is_sparse or may_be_idle) and term not in self.reads and loops.level(term) == region.loop.scope
+
+
+def _made_in_any_place(item: Tensor | Region) -> Sequence[Tensor]:
+    """A branch makes its results where they are wanted, so that nothing copies them at a step that does not take it."""
+    return [item] if isinstance(item, Tensor) else item.results if item.loop.is_branch else []
 
 
 def _continued(first: View | None, second: View | None, axis: int) -> View | None:
