@@ -1,5 +1,6 @@
 """Room for the steps of a `while_loop`, which grows when a call needs more."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,29 +10,31 @@ from graphc.graph.tensor import Tensor
 Sizes = Mapping[str, int]
 Run = Callable[[Sequence[Any]], list[Any]]
 
+_CALLS_BETWEEN_RESTARTS = 100  # then a call starts small again, so one long loop does not keep its memory for good
+
 
 class Capacities:
     """Those of one compiled graph, for all its bindings."""
 
     def __init__(self, graph: Sequence[Tensor]) -> None:
-        self.sizes: Sizes = dict.fromkeys(capacities(graph), FIRST_CAPACITY)
+        self.first = self.sizes = dict.fromkeys(capacities(graph), FIRST_CAPACITY)
+        self.calls = 0
 
     def bind(self, bind: Callable[[Sizes], Run], bound: Sizes) -> Run:
         """`bind(bound)`, with the capacities among the sizes. A call that runs out is made again with twice as much."""
         if not self.sizes:
             return bind(bound)
-        latest = self.sizes, bind({**bound, **self.sizes})
+        bound_with = functools.cache(lambda *amounts: bind({**bound, **dict(zip(self.first, amounts))}))
 
         def run(arrays: Sequence[Any]) -> list[Any]:
-            nonlocal latest
+            self.calls += 1
+            used = self.sizes if self.calls % _CALLS_BETWEEN_RESTARTS else self.first
             while True:
-                (used, attempt), wanted = latest, self.sizes
-                if used is not wanted:
-                    used, attempt = latest = wanted, bind({**bound, **wanted})
                 try:
-                    return attempt(arrays)
+                    self.sizes = used
+                    return bound_with(*used.values())(arrays)
                 except OutOfCapacity as error:
                     name, max_steps = str(error).split()[:2]
-                    self.sizes = {**used, name: min(2 * used[name], int(max_steps))}
+                    used = {**used, name: min(2 * used[name], int(max_steps))}
 
         return run

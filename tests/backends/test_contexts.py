@@ -41,6 +41,17 @@ def test_the_contexts_of_overlapping_calls_are_dropped_once_calls_take_turns():
     assert len(contexts.free) == 1
 
 
+def test_the_room_of_a_long_while_loop_is_dropped_once_loops_stay_short():
+    x, steps = gx.input("x", (1000,)), gx.input("steps", (), "int32")
+    _, y = gx.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, gx.sin(c[1])), (0, x), 100_000)
+    function, data = gx.compile([x, steps], gx.grad(y.sum(), x)), np.ones(1000)
+    short, long = function(data, 3), function(data, 1000)
+    assert function.executor.contexts.free[-1].size > 4_000_000
+    assert all((function(data, 3) == short).all() for _ in range(170))
+    assert function.executor.contexts.free[-1].size < 400_000
+    assert (function(data, 1000) == long).all()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_system_gets_a_large_calls_memory_back():
     held, left = map(int, cases.run(cases.memory_after_a_large_call).split())
