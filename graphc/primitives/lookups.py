@@ -122,13 +122,13 @@ LAST_OCCURRENCE = Primitive(
     expand=lambda indices, rows: TAKE(SCATTER(IOTA(size=indices.size), indices, rows=rows, combine="set"), indices),
     doc="For each of some indices (k,), the last position that has the same one. The table's other rows cost nothing.",
 )
-# A primitive until gradients have been taken, so that a product with it can be seen to be a lookup.
 ONE_HOT = Primitive(
     "one_hot",
     "other",
     lambda labels, classes, dtype: ((*labels.shape, classes), dtype),
     batch=rebuild,
     expand=lambda labels, classes, dtype: (labels[..., None] == IOTA(size=classes)).astype(dtype),
+    doc="A primitive until gradients have been taken, so that a product with it can be seen to be a lookup.",
 )
 
 

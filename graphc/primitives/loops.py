@@ -3,11 +3,7 @@
 A loop's body lies in the same graph as everything else: it is whatever depends on the loop's arguments,
 which are its step index and its carries. So work that does not depend on them is already outside, and
 most loop optimisations are local rewrites.
-
-    LOOP(index, *carries, *initial values, *next values)    the recurrence itself
-    AT(sequence, index)                                     this step's element of a sequence
-    STACK(loop, value), TOTAL(loop, value)                  a body value at every step, or summed over them
-    FINAL(loop, carry)                                      a carry after the last step
+AT reads a sequence from outside; STACK, TOTAL and FINAL take values out.
 
 Each loop has a scope number, and an inner loop's is always higher than those of the loops around it.
 """
@@ -41,7 +37,14 @@ class _Argument(Primitive):
         return node
 
 
-ARGUMENT = _Argument("argument", "leaf", lambda shape, dtype, **_: (shape, dtype))
+ARGUMENT = _Argument(
+    "argument",
+    "leaf",
+    lambda shape, dtype, **_: (shape, dtype),
+    doc="A loop's step index or carry, or the placeholder for a custom gradient's cotangent.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
+)
 
 
 class Mode(enum.Enum):
@@ -180,10 +183,42 @@ def _own_scope(loop: Tensor, value: Tensor) -> int:
     return scope_of(loop.inputs[0])
 
 
-LOOP = Primitive("loop", "other", lambda *_, reverse: ((), BOOL), binds=lambda step, *_: scope_of(step))
-STACK = Primitive("stack", "loop", _stacked, binds=_own_scope)
-TOTAL = Primitive("total", "loop", _like_value, binds=_own_scope)
-FINAL = Primitive("final", "loop", _like_value, binds=_own_scope)
+LOOP = Primitive(
+    "loop",
+    "other",
+    lambda *_, reverse: ((), BOOL),
+    binds=lambda step, *_: scope_of(step),
+    doc="loop(index, *carries, *initial values, *next values) is the recurrence itself.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
+)
+STACK = Primitive(
+    "stack",
+    "loop",
+    _stacked,
+    binds=_own_scope,
+    doc="stack(loop, value) is a body value at every step.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
+)
+TOTAL = Primitive(
+    "total",
+    "loop",
+    _like_value,
+    binds=_own_scope,
+    doc="total(loop, value) is a body value summed over the steps.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
+)
+FINAL = Primitive(
+    "final",
+    "loop",
+    _like_value,
+    binds=_own_scope,
+    doc="final(loop, carry) is a carry after the last step.",
+    lowering=Lowering.STRUCTURAL,
+    export=Onnx(),
+)
 AT: Primitive = Primitive(
     "at",
     "other",

@@ -51,7 +51,7 @@ class NoisyEvaluation(evaluate.Evaluation):
         if node.op.name in CANCELLING:
             arrays = [self.disturbed(array) for array in arrays]
         value = evaluate.apply(node, arrays, self.bound)
-        exact = node.op.name in EXACT or node.op.kind in ("leaf", "view")
+        exact = node.op.name in EXACT or node.op.kind in ("leaf", "view", "tuple")
         self.values[node] = value if exact else self.disturbed(value)
 
     def disturbed(self, array):

@@ -3,12 +3,35 @@
 import math
 import random
 
+import numba
 import numpy as np
 
 import graphc as gx
 from graphc.graph import sizes, walk
 
-NAMESPACE = {"gx": gx, "np": np, "clamp": lambda size, _: sizes.clamp(size)}
+
+def mirror(a):
+    a *= 2  # the argument is the function's own
+    return a[::-1], len(a)
+
+
+def hosted(function):
+    """An op with two results, from a host call of `mirror` or of its compiled twin."""
+
+    @gx.custom_grad
+    def call(a):
+        return gx.host_call(function, a, like=(a, gx.zeros((), "int32"))), lambda g: 2 * gx.flip(g[0])
+
+    return call
+
+
+NAMESPACE = {
+    "gx": gx,
+    "np": np,
+    "in_python": hosted(mirror),
+    "in_numba": hosted(numba.njit(mirror)),
+    "clamp": lambda size, _: sizes.clamp(size),
+}
 LITERAL_SIZES = [1, 2, 2, 3, 3, 4, 5, 8, 17, 33, 70]
 NAMED_SIZES = [0, 1, 1, 2, 3, 3, 4, 5, 7, 16, 17, 33, 70]
 MAX_ELEMENTS = 12_000
@@ -184,6 +207,7 @@ class Writer:
         weighted = {
             **{self.unary: 5, self.binary: 6, self.reduction: 3, self.along_axis: 2, self.view: 4, self.joined: 2},
             **{self.product: 3 + 2 * self.depth, self.cell: 1 + 4 * self.depth, self.lookup: 2, self.scatter: 1},
+            self.host_call: 1,
             **({self.scan: 4, self.vmap: 0.7, self.cond: 1, self.custom: 0.4} if self.depth < 3 else {}),
             **({self.while_loop: 0.8, self.checkpoint: 0.4, self.gradient: 1.5} if self.depth < 2 else {}),
         }
@@ -424,6 +448,10 @@ class Writer:
         body = self.function([carries], lambda: f"[{self.fitted(carries[0])}, {carries[1]} + 1]", 4)
         bound = self.rng.choice(["1", "4", "6", "9", "n % 7"])
         self.let(f"gx.while_loop(lambda c: c[1] < 3, {body}, {listed(init)}, {bound})[0]")
+
+    def host_call(self):
+        a = self.pick(lambda x: x.dtype.kind == "f")
+        self.let(f"{self.rng.choice(['in_python', 'in_numba'])}({a}.flatten())", 2)
 
     def custom(self):
         """A custom gradient that is the true one, found by `vjp` in the backward function."""

@@ -1,4 +1,4 @@
-"""Rewriting a graph in the ops that ONNX has: by each record's decomposition, and round ONNX Runtime's limits."""
+"""Rewriting a graph in the ops that ONNX has: the records' decompositions, and workarounds for ONNX Runtime."""
 
 import math
 from collections import Counter
@@ -62,11 +62,9 @@ def _anywhere(found: Tensor, axes: tuple[int, ...]) -> Tensor:
 def _extreme(node: Tensor, x: Tensor) -> Tensor:
     """ONNX leaves open whether a NaN is passed on."""
     result = node.op(x, **node.attrs)
-    return (
-        ops.where(_anywhere(logical_not(x == x), node.attrs["axes"]), math.nan, result)
-        if x.dtype.kind == "f"
-        else result
-    )
+    if x.dtype.kind != "f":
+        return result
+    return ops.where(_anywhere(logical_not(x == x), node.attrs["axes"]), math.nan, result)
 
 
 def _softmax(node: Tensor, x: Tensor) -> Tensor:
