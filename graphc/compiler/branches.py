@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from graphc.graph import sizes, walk
 from graphc.graph.context import deriving
 from graphc.graph.dtypes import BOOL
-from graphc.graph.primitive import rebuild
+from graphc.graph.primitive import Native, rebuild
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.host import HOST_CALL
@@ -104,7 +104,7 @@ def _body(
 def _is_worthwhile(branch: _Branch) -> bool:
     """A branch would also make a copy of a table that it writes to, which a select does not."""
     body = [node for node in branch.body if node.op.kind != "view" and node.op is not GATE]
-    if any(node.op in (LOOP, HOST_CALL, VJP) for node in body):
+    if any(node.op in (LOOP, HOST_CALL, VJP) or isinstance(node.op.lowering, Native) for node in body):
         return True
     work = [x.size * x.inputs[0].shape[-1] // _MULTIPLY_ADDS_PER_OPERATION for x in body if x.op is MATMUL]
     if not any(node.op in (PUT, SCATTER) for node in body):

@@ -49,7 +49,10 @@ def _stabilise(graph: Graph, fired: Counter[str]) -> Graph:
 
 
 def _control_flow(graph: Graph, fired: Counter[str]) -> Graph:
-    return branches.make_branches(early_exit.end_loops_early(graph))
+    graph = early_exit.end_loops_early(graph)
+    if _holds(graph, PUT, SCATTER):  # before a branch copies the whole table, or a gradient selects from all of it
+        graph = rewrite(graph, (*simplify.REQUIRED, sparse_rules.select_written_rows), fired)
+    return branches.make_branches(graph)
 
 
 def _optimize_forward(graph: Graph, fired: Counter[str]) -> Graph:

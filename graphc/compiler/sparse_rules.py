@@ -1,55 +1,86 @@
 """Rewrites that make work on a large table cost only the rows that it touches. They all end in `put`."""
 
+import math
 from collections.abc import Sequence
 
 from graphc import ops
 from graphc.compiler.rewrite import Rule, rule
 from graphc.graph import walk
 from graphc.graph.primitive import rebuild
+from graphc.graph.sizes import Shape
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD, MULTIPLY, NEGATIVE, SUBTRACT, WHERE
 from graphc.primitives.leaves import IOTA
 from graphc.primitives.lookups import PUT, SCATTER, TAKE, few_rows, last_occurrence, scatter_add, writes_behind
-from graphc.primitives.markers import ROWWISE
+from graphc.primitives.loops import STACK, TOTAL, Loop, trips
+from graphc.primitives.markers import BRANCH, GATE, ROWWISE
 from graphc.primitives.reductions import COMBINE
 from graphc.primitives.views import BROADCAST, RESHAPE, TRANSPOSE
 
 Rows = tuple[Tensor, Tensor]  # values (k, ...), and the index (k,) of the row that each belongs to
 
 
-def _as_rows(x: Tensor) -> Rows | None:
-    """The few rows that the table `x` is the sum of, if it is zero elsewhere."""
-    terms, pending = [], [(x, 1.0)]
-    for node, factor in pending:
-        scales = [views.literal_value(each) for each in node.inputs]
-        if node.op is SCATTER and node.attrs["combine"] == "add":
-            values, indices = node.inputs
-            values = views.reshape(values, (indices.size, *x.shape[1:]))
-            terms.append((values if factor == 1 else values * ops.asarray(factor, x.dtype), indices.flatten()))
-        elif node.op is ADD and len(pending) < _MOST_TERMS:
-            pending += [(each, factor) for each in node.inputs]
-        elif node.op is NEGATIVE:
-            pending.append((node.inputs[0], -factor))
-        elif (
-            node.op is MULTIPLY
-            and x.dtype.kind == "f"
-            and (i := _finite_literal(scales)) is not None
-            and abs(factor) == 1
-        ):
-            pending.append((node.inputs[1 - i], factor * scales[i]))
-        else:
-            return None
-    values, indices = (views.concat(parts, 0) for parts in zip(*terms))
-    return (values, indices) if few_rows(indices.size, x.shape) else None
-
-
 _MOST_TERMS = 64  # keeps the search short in a long chain of sums
 
 
-def _finite_literal(values: Sequence[float | None]) -> int | None:
-    return next((i for i, value in enumerate(values) if value is not None and abs(value) < 1e30), None)
+def _as_rows(x: Tensor) -> Rows | None:
+    """The few rows that the table `x` is the sum of, if it is zero elsewhere."""
+    if not _is_sparse(x):
+        return None
+    values, indices = _rows_of(x, x.shape)
+    return (values, indices) if few_rows(indices.size, x.shape) else None
+
+
+def _tables_under(x: Tensor) -> Sequence[Tensor]:
+    """The operands of `x`, if it is zero in any row where they all are."""
+    if x.op in (ADD, NEGATIVE, RESHAPE):
+        return x.inputs
+    if x.op is MULTIPLY and x.dtype.kind == "f":
+        return [a for a, b in (x.inputs, x.inputs[::-1]) if abs(views.literal_value(b) or math.inf) < 1e30][:1]
+    is_gate = x.op is WHERE and _flag(x) is not None and views.literal_value(x.inputs[2]) == 0
+    return x.inputs[1:2] if is_gate or x.op is TOTAL else ()
+
+
+def _is_sparse(table: Tensor) -> bool:
+    pending = [table]
+    for x in pending:
+        is_scatter = x.op is SCATTER and x.attrs["combine"] == "add" and x.shape == table.shape
+        if len(pending) > _MOST_TERMS or not (is_scatter or _tables_under(x)):
+            return False
+        pending += _tables_under(x)
+    return True
+
+
+def _rows_of(x: Tensor, shape: Shape) -> Rows:
+    if x.op is SCATTER:
+        return views.reshape(x.inputs[0], (x.inputs[1].size, *shape[1:])), x.inputs[1].flatten()
+    values, indices = (views.concat(parts, 0) for parts in zip(*(_rows_of(y, shape) for y in _tables_under(x))))
+    if x.op is TOTAL:
+        values, indices = (_of_all_steps(x.inputs[0], each) for each in (values, indices))
+    elif x.op is WHERE:
+        values = ops.where(_flag(x), values, 0)
+    elif x.op is MULTIPLY:
+        scale = x.inputs[x.inputs[0] is _tables_under(x)[0]]
+        values = values * ops.asarray(views.literal_value(scale), x.dtype)
+    return -values if x.op is NEGATIVE else values, indices
+
+
+def _of_all_steps(header: Tensor, x: Tensor) -> Tensor:
+    """Each step's `x`, end to end, with zeros for the steps that are not taken."""
+    stack, loop = STACK(header, x), Loop.of(header)
+    if loop.is_conditional:
+        taken = IOTA(size=loop.length) < trips(header)
+        stack = ops.where(views.reshape(taken, (loop.length,) + (1,) * x.ndim), stack, 0)
+    return views.reshape(stack, (loop.length * x.shape[0], *x.shape[1:]))
+
+
+def _flag(select: Tensor) -> Tensor | None:
+    """The condition of a `where`, if it is the same for all elements."""
+    condition = select.inputs[0]
+    is_scalar = condition.op is BROADCAST and condition.inputs[0].size == 1
+    return views.reshape(condition.inputs[0], ()) if is_scalar else None
 
 
 def _merged(values: Tensor, indices: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,25 +146,32 @@ def _undone(view: Tensor, x: Tensor) -> Tensor:
 @rule(WHERE)
 def select_written_rows(node: Tensor) -> Tensor | None:
     """A write that a condition may cancel, as in a skipped step, writes the old rows back in that case."""
-    condition, *sides = node.inputs
-    if condition.op is not BROADCAST or condition.inputs[0].size != 1:
+    if (flag := _flag(node)) is None:
         return None
-    (table, taken), (other, cancelled) = map(writes_behind, sides)
+    sides = node.inputs[1:]
+    (table, taken), (other, cancelled) = map(_writes_of_side, sides)
     if table is not other or not any(x.op is PUT for x in [*taken, *cancelled]):
         return None
-    flag = views.reshape(condition.inputs[0], ())
-    for wanted, path in ((flag, taken), (~flag, cancelled)):
-        shape = table.shape
+    for wanted, side, path in zip((flag, ~flag), sides, (taken, cancelled)):
         for step in path:
             if step.op is PUT:
                 _, values, indices = step.inputs
+                values = rebuild(side, values, side.inputs[1]) if side.op is BRANCH else values
                 table = PUT(table, ops.where(wanted, values, TAKE(table, indices)), indices)
             else:
                 table = rebuild(step, table)
         for step in reversed(path) if path is taken else ():  # back to the layout that the other side starts from
             table = table if step.op is PUT else _undone(step, table)
-        assert path is not taken or table.shape == shape
     return table
+
+
+def _writes_of_side(side: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """As `writes_behind`, but through a `cond`'s markers. Its gate is idle, since one side or the other is taken."""
+    x = side.inputs[0] if side.op is BRANCH else side
+    written = add_only_touched_rows.apply(x) if x.op is ADD else None
+    table, path = writes_behind(x if written is None else written)
+    is_own_gate = side.op is BRANCH and table.op is GATE and table.inputs[1] is side.inputs[1]
+    return table.inputs[0] if is_own_gate else table, path
 
 
 @rule(TAKE)

@@ -121,6 +121,12 @@ STEPS = {
     "add": lambda buffer, t, x: buffer.at[t // 2].add(x * buffer[t]),
     "max": lambda buffer, t, x: buffer.at[t // 2].max(x),
     "across": lambda buffer, t, x: buffer.at[:2, t % 2].set(x * buffer[t]),
+    "masked": lambda buffer, t, x: gx.where(x[0, 0] > 0, buffer.at[t // 2].add(x * buffer[t]), buffer),
+    "in a branch": lambda buffer, t, x: gx.cond(
+        x[0, 0] > 0,
+        lambda: buffer.at[t].set(gx.scan(lambda h, _: (gx.sin(h + x), None), buffer[t // 2], length=2)[0]),
+        lambda: buffer.at[0].add(x),
+    ),
     "each row's own": lambda buffer, t, x: buffer.at[t + gx.arange(2), gx.arange(2)].set(x + buffer[t]),
 }
 
@@ -166,6 +172,35 @@ def test_an_embedding_costs_the_rows_that_are_looked_up(backend, name, dtype):
         with warnings.catch_warnings(action="ignore", category=gx.SkippedStepWarning):
             assert_close(sparse(tokens, scale), dense(tokens, scale))
     assert_close(*([each.value for each in step.variables.values()] for step in (sparse, dense)))
+    assert largest_pass(sparse.step.program.items) < 99
+
+
+LOOKUPS = {
+    "cond": lambda table, t: gx.cond(t[0] > 1, lambda: gx.sin(table[t]).sum(0), lambda: table[t[1]]),
+    "cond in a scan": lambda table, t: gx.scan(
+        lambda h, i: (
+            gx.cond(i > 1, lambda: gx.scan(lambda h, _: (h * table[i], None), h, length=2)[0], lambda: h),
+            None,
+        ),
+        table[0],
+        t,
+    )[0],
+    "while_loop": lambda table, t: gx.while_loop(
+        lambda c: c[0] < t[0], lambda c: (c[0] + 1, c[1] * table[c[0] // 2]), (0, table[t[1]]), 99
+    )[1],
+    "checkpoint": lambda table, t: gx.checkpoint(lambda t: gx.tanh(table[t]))(t),
+}
+
+
+@pytest.mark.parametrize("where", LOOKUPS)
+def test_an_embedding_under_control_flow(backend, where):
+    tokens, tables = gx.input("tokens", ("n",), "int32"), [gx.param(noise(ROWS, 4)) for _ in range(2)]
+    updates = [optim.AdaGrad(0.5, eps=0.1).minimize(gx.sin(LOOKUPS[where](x, tokens)).sum()) for x in tables]
+    sparse = gx.compile([tokens], [], updates[0], backend=backend)
+    dense = gx.compile([tokens], [], updates[1], backend="numpy", optimize=False)
+    for each in ([3, 5, 0, 5], [0, 7], [6, 1, 2]):
+        sparse(each), dense(each)
+    assert_close(*(x.value for x in tables))
     assert largest_pass(sparse.step.program.items) < 99
 
 
