@@ -24,7 +24,7 @@ from graphc.graph.tensor import Tensor
 from graphc.graph.variable import VARIABLE
 from graphc.primitives.leaves import INPUT
 from graphc.primitives.lookups import LAST_OCCURRENCE, PUT, SCATTER
-from graphc.primitives.loops import ARGUMENT
+from graphc.primitives.loops import ARGUMENT, LOOP
 from graphc.primitives.markers import ATTACH, GUARD, MARK, REQUIRE, ROWWISE, VJP
 
 Graph = Sequence[Tensor]
@@ -117,6 +117,8 @@ def _moves() -> tuple[Rule, ...]:
 
 def _optimize_loops(graph: Graph, table_rule: Rule, fired: Counter[str]) -> Graph:
     graph = rewrite(graph, (*_moves(), table_rule), fired, product_rules.merge_sibling_products)
+    if not _holds(graph, LOOP):
+        return graph
     graph = rewrite(graph, _moves(), fired, loop_rules.drop_dead_carries)
     return rewrite(graph, _moves(), fired, sinking.sink_output_products)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from graphc import ops
 from graphc.compiler.rewrite import Rule, rule
-from graphc.graph import walk
+from graphc.graph import sizes, walk
 from graphc.graph.primitive import rebuild
-from graphc.graph.sizes import Shape
+from graphc.graph.sizes import Dim, Shape
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives import views
@@ -17,7 +17,7 @@ from graphc.primitives.lookups import PUT, SCATTER, TAKE, few_rows, last_occurre
 from graphc.primitives.loops import STACK, TOTAL, Loop, trips
 from graphc.primitives.markers import BRANCH, GATE, ROWWISE
 from graphc.primitives.reductions import COMBINE
-from graphc.primitives.views import BROADCAST, RESHAPE, TRANSPOSE
+from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, TRANSPOSE
 
 Rows = tuple[Tensor, Tensor]  # values (k, ...), and the index (k,) of the row that each belongs to
 
@@ -46,16 +46,27 @@ def _tables_under(x: Tensor) -> Sequence[Tensor]:
 def _is_sparse(table: Tensor) -> bool:
     pending = [table]
     for x in pending:
-        is_scatter = x.op is SCATTER and x.attrs["combine"] == "add" and x.shape == table.shape
-        if len(pending) > _MOST_TERMS or not (is_scatter or _tables_under(x)):
+        is_rows = x.shape == table.shape and ((x.op is SCATTER and x.attrs["combine"] == "add") or _padded_row(x))
+        if len(pending) > _MOST_TERMS or not (is_rows or _tables_under(x)):
             return False
         pending += _tables_under(x)
-    return True
+    return any(x.op is SCATTER for x in pending)
+
+
+def _padded_row(x: Tensor) -> tuple[Tensor, Dim] | None:
+    """The row and its place, if `x` is the gradient of a literal index, such as `table[START]`."""
+    parts = x.inputs if x.op is CONCAT and x.attrs["axis"] == 0 else ()
+    others = [i for i, part in enumerate(parts) if views.literal_value(part) != 0]
+    if len(others) != 1 or parts[others[0]].shape[0] != 1:
+        return None
+    return parts[others[0]], sizes.total(part.shape[0] for part in parts[: others[0]])
 
 
 def _rows_of(x: Tensor, shape: Shape) -> Rows:
     if x.op is SCATTER:
         return views.reshape(x.inputs[0], (x.inputs[1].size, *shape[1:])), x.inputs[1].flatten()
+    if padded := _padded_row(x):
+        return padded[0], IOTA(size=1) + padded[1]
     values, indices = (views.concat(parts, 0) for parts in zip(*(_rows_of(y, shape) for y in _tables_under(x))))
     if x.op is TOTAL:
         values, indices = (_of_all_steps(x.inputs[0], each) for each in (values, indices))

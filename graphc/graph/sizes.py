@@ -97,6 +97,8 @@ class Size:
     def __mul__(self, other: Any) -> Any:
         if not is_dim(other):
             return _as_number("multiply", self, other)
+        if type(other) is int and other == 1:
+            return self
         pairs = ((a, b) for a in self.terms.items() for b in terms(other).items())
         return from_terms((tuple(sorted(a[0] + b[0])), a[1] * b[1]) for a, b in pairs)
 

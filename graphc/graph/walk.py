@@ -1,5 +1,6 @@
 """Walks over a graph. None recurses, so depth has no limit."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -38,7 +39,7 @@ def nodes(outputs: Iterable[Tensor], within: Callable[[Tensor], bool] | None = N
 
 
 def with_inputs(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    if all(new is old for new, old in zip(inputs, node.inputs)):
+    if all(map(operator.is_, inputs, node.inputs)):
         return node
     with deriving(node.source):
         return rebuild(node, *inputs)

@@ -182,7 +182,7 @@ LOOKUPS = {
             gx.cond(i > 1, lambda: gx.scan(lambda h, _: (h * table[i], None), h, length=2)[0], lambda: h),
             None,
         ),
-        table[0],
+        table[2],
         t,
     )[0],
     "while_loop": lambda table, t: gx.while_loop(
