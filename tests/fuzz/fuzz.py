@@ -15,7 +15,10 @@ import gc
 import math
 import multiprocessing
 import re
+import signal
+import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -171,7 +174,38 @@ def check(program, backend):
             np.testing.assert_array_equal(given, again, "an input was changed")
         assert [(x.shape, x.dtype) for x in found] == [(y.shape, x.dtype) for x, y in zip(results, expected)]
         compared += _compare(found, expected, rough_runs(arguments), lenient, binding)
+        if not i:
+            with contextlib.suppress(gx.OutOfRangeError):  # from an index that the first call has updated
+                check_calls(lambda arguments=arguments: function(*arguments), variables, restart, program.seed)
     return compared
+
+
+def check_calls(call, variables, restart, seed):
+    """Two calls at once leave what two in turn do. One that Ctrl-C may stop commits all its updates, or none."""
+
+    def values():
+        return _bits(variable.value for variable in variables)
+
+    restart()
+    before, first, once, second, twice = values(), _bits(call()), values(), _bits(call()), values()
+    restart()
+    with ThreadPoolExecutor(2) as pool:
+        results = sorted(pool.map(lambda _: _bits(call()), range(2)))
+    assert results == sorted([first, second]) and values() == twice, "calls from two threads differ from calls in turn"
+    restart()
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 2e-6 * 1.5 ** (seed % 13))
+        call()
+        time.sleep(0.01)
+    signal.signal(signal.SIGALRM, handler)
+    assert values() in (before, once), "an interrupted call committed part of its updates"
+    restart()
+    assert _bits(call()) == first, "an interrupted call spoiled the next"
+
+
+def _bits(arrays):
+    return [np.asarray(array).tobytes() for array in arrays]
 
 
 def _distance(a, b):
