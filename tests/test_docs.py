@@ -26,6 +26,20 @@ def test_links_resolve(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_architecture_shows_what_the_compiler_prints():
+    text, namespace = (ROOT / "docs/architecture.md").read_text(), {}
+    exec(compile(BLOCK.search(text)[1], "lstm.py", "exec"), namespace)
+    step, (graph, program, plan) = namespace["step"], re.findall(r"^```text\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+    def missing(excerpt, whole):
+        lines = iter(whole.splitlines())
+        return [line for line in excerpt.splitlines() if line.strip() != "..." and line not in lines]
+
+    assert missing(graph, step.stage("optimize forward")) == missing(program, step.explain()) == []
+    unshared = re.compile(r"^ +|^(phase|barrier).*\n", re.MULTILINE)  # the phases depend on the processor
+    assert missing(unshared.sub("", plan), unshared.sub("", step.executor.plan(time=50, batch=32))) == []
+
+
 def test_prose_names_no_file_that_has_moved():
     """In the manual, and in the comments and docstrings of the source."""
     sources = [path for top in ("graphc", "kernels", "backends") for path in (ROOT / top).rglob("*.py")]

@@ -45,6 +45,7 @@ class Assembler:
     def __init__(self, code: Code, value: Callable[[Dim], int], timers: Mapping[object, int]) -> None:
         self.code, self.value, self.timers = code, value, timers
         self.words: list[int] = []
+        self.owners: dict[int, object] = {}  # the work of the call at each position
         self.threads = 1  # the most that any phase uses
         self._rows = 1  # of the phase that is being written
         self.arrays: dict[Buffer, int] = {}  # the register for each input or output that is not in the arena
@@ -87,7 +88,7 @@ class Assembler:
     def call(self, owner: object, function: int, arguments: Sequence[Argument], units: int, cycles: int) -> None:
         """`units` are for each row of the phase, and `cycles` is an estimate for all the rows."""
         if units:
-            timer = self.timers.get(owner, 0)
+            self.owners[len(self.words)], timer = owner, self.timers.get(owner, 0)
             kind = opcodes.CALL_SLICED if timer or cycles > SLICE_CYCLES else opcodes.CALL
             kind = self.code.callbacks[owner].opcode if isinstance(owner, HostCall) else kind
             slice_units = max(1, units * self._rows * SLICE_CYCLES // max(cycles, SLICE_CYCLES))

@@ -11,7 +11,7 @@ from graphc.program.program import Kernel
 from graphc.runtime import memory
 from graphc.runtime.backend import Compilation, Run
 from graphc_backends.contexts import Contexts
-from graphc_backends.numba import opcodes
+from graphc_backends.numba import listing, opcodes
 from graphc_backends.numba.autotuner import ThreadAutotuner
 from graphc_backends.numba.code import Code
 from graphc_backends.numba.context import Context, Places
@@ -45,6 +45,11 @@ class Executor:
         timers = {part: ticks[i].ctypes.data for i, parts in enumerate(owners.values()) for part in parts}
         call = Call(self, PlanWriter(self.code, sizes, self.code.threads, timers))
         return call, lambda: dict(zip(owners, ticks[:, 0].tolist()))
+
+    def plan(self, **sizes: int) -> str:
+        """The plan for these named sizes, as text."""
+        writer = PlanWriter(self.code, sizes, self.code.threads, {})
+        return listing.as_text(writer.write()[0], writer.out.owners)
 
     def source(self) -> str:
         """The LLVM IR of the row and column kernels."""

@@ -13,7 +13,7 @@ import graphc as gx
 from graphc.program.program import Loop, Product, RowKernel, kernels
 from graphc.runtime import cores
 from graphc_backends import cache
-from graphc_backends.numba import native, opcodes
+from graphc_backends.numba import listing, native, opcodes
 from graphc_backends.numba.autotuner import ThreadAutotuner
 from graphc_backends.numba.executor import Call
 from graphc_backends.numba.plan import PlanWriter
@@ -37,16 +37,7 @@ def tokens_of(time, batch):
 
 def phase_threads(plan):
     """The threads of each phase. The plan is decoded, since any operand may have the value of an opcode."""
-    lengths = {opcodes.STOP: 1, opcodes.GATE: 1, opcodes.PHASE: opcodes.PHASE_LENGTH}
-    lengths |= {opcodes.LOOP: opcodes.LOOP_LENGTH, opcodes.REPEAT: opcodes.REPEAT_LENGTH}
-    while len(plan):
-        if plan[0] == opcodes.PHASE:
-            yield plan[opcodes.THREADS]
-        length = lengths.get(plan[0])
-        if length is None:
-            operands = plan[opcodes.ARGUMENT_COUNT] + plan[opcodes.PATCH_COUNT] * opcodes.PATCH_LENGTH
-            length = opcodes.CALL_LENGTH + operands
-        plan = plan[length:]
+    return [words[opcodes.THREADS] for _, words in listing.instructions(plan) if words[0] == opcodes.PHASE]
 
 
 def loops_of(function):
