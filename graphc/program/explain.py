@@ -97,6 +97,9 @@ def _sharing(loop: Loop) -> str:
         return f"threads share its {loop.batch} rows, and never wait for each other"
     if calls := [kernel for kernel in kernels(loop.body) if kernel.calls_host]:
         return _at("threads cannot share the loop: it calls Python", _sources(calls))
+    if conditional := next((each for each in loop.loops() if each.running), None):
+        why = "whether a branch is taken" if conditional.is_branch else "when a loop ends"
+        return _at(f"threads cannot share the loop: all rows must agree on {why}", conditional.sources)
     batches = [size for view, _ in loop.carries for size in view.shape[:-1] if size != 1]
     if not batches:
         return "threads cannot share the loop: its carries have no batch axis"
@@ -104,7 +107,7 @@ def _sharing(loop: Loop) -> str:
     if blocker := next((item for item in loop.body if not group.admit(item)), None):
         why = f"a {_kind(blocker).removeprefix('inner ')} works across its {batches[0]} rows"
         return _at(f"threads cannot share the loop: {why}", blocker.sources)
-    return "threads cannot share the loop: all rows must agree on when it ends"
+    return "threads cannot share the loop: its rows are not independent"
 
 
 def _sources(items: Iterable[Item]) -> set[Source]:

@@ -54,6 +54,10 @@ class NoisyEvaluation(evaluate.Evaluation):
         if node.op.name in CANCELLING:
             arrays = [self.disturbed(array) for array in arrays]
         value = evaluate.apply(node, arrays, self.bound)
+        if node.op.name == "scatter" and node.attrs["combine"] == "add":
+            # As the manual says, a short scatter adds up in its own type. Only the reference is always wider.
+            value = np.zeros_like(value)
+            np.add.at(value, arrays[1], arrays[0])
         exact = node.op.name in EXACT or node.op.kind in ("leaf", "view", "tuple")
         self.values[node] = value if exact else self.disturbed(value)
 

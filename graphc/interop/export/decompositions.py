@@ -95,7 +95,7 @@ def decompose_again(node: Tensor) -> Tensor | None:
     return decomposition(node, *node.inputs) if decomposition and node.op.export == Onnx(None, decomposition) else None
 
 
-def respelled(graph: Sequence[Tensor]) -> list[Tensor]:
+def decomposed(graph: Sequence[Tensor]) -> list[Tensor]:
     def change(node: Tensor, inputs: list[Tensor]) -> Tensor:
         decomposition = _WORKAROUNDS.get(node.op) or _decomposition(node.op)
         return decomposition(node, *inputs) if decomposition else walk.with_inputs(node, inputs)

@@ -17,7 +17,7 @@ from graphc.graph.sizes import Dim, Size
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.interop.export.builder import Builder, value_info
-from graphc.interop.export.decompositions import respelled
+from graphc.interop.export.decompositions import decomposed
 from graphc.interop.export.translation import translate
 from graphc.ops.operands import as_tensor
 from graphc.primitives.lookups import without_puts
@@ -39,7 +39,7 @@ def serialised_model(inputs: Sequence[Tensor | Size], outputs: Any) -> bytes:
     _require_distinct(signature.names, names)
     prepared = pipeline.prepare([*signature.tensors, *declared], {}, smallest=0)
     count, stages = len(signature.tensors), pipeline.portable(keep=(SOFTMAX, LOG_SOFTMAX))
-    results = respelled(pipeline.run_passes(without_puts(prepared[count:]), stages, Counter()))
+    results = decomposed(pipeline.run_passes(without_puts(prepared[count:]), stages, Counter()))
 
     b = Builder(reserved=[*signature.names, *names])
     b.values.update({x: x.attrs["name"] for x in prepared[:count]})
