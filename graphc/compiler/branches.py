@@ -14,6 +14,7 @@ from graphc.graph.dtypes import BOOL
 from graphc.graph.primitive import Native, rebuild
 from graphc.graph.tensor import Tensor
 from graphc.primitives import views
+from graphc.primitives.elementwise import WHERE
 from graphc.primitives.host import HOST_CALL
 from graphc.primitives.leaves import literal
 from graphc.primitives.lookups import PUT, SCATTER
@@ -30,7 +31,7 @@ from graphc.primitives.loops import (
     new_serial,
     scope_of,
 )
-from graphc.primitives.markers import BRANCH, GATE, VJP
+from graphc.primitives.markers import BRANCH, GATE, GRADIENT, VJP
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.tuples import RESULT
 
@@ -53,8 +54,8 @@ def make_branches(graph: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _unit(node: Tensor) -> Hashable:
-    """The results of a loop or a tuple move together, or it would run twice."""
-    return (node.inputs[0], level(node)) if node.op.kind == "loop" or node.op is RESULT else node
+    """The results of a loop, a tuple or a gradient request move together, or it would run twice."""
+    return (node.inputs[0], level(node)) if node.op.kind == "loop" or node.op in (RESULT, GRADIENT) else node
 
 
 def _outermost(graph: Sequence[Tensor]) -> list[_Branch]:
@@ -94,7 +95,9 @@ def _body(
     pending = [marker.inputs[0] for marker in markers]
     for node in pending:
         seen[unit := _unit(node)] += 1
-        if seen[unit] == uses[unit] and level(node) >= depth and node.inputs and node not in outside:
+        is_element = node.op is AT and level(node) == depth  # its index must remain the step of the outer loop
+        stays = is_element or not node.inputs or node in outside
+        if seen[unit] == uses[unit] and level(node) >= depth and not stays:
             own.update(units[unit])
             pending += [x for each in units[unit] for x in each.inputs]
     own = {node for node in own if views.literal_value(node) is None}
@@ -113,8 +116,17 @@ def _is_worthwhile(branch: _Branch) -> bool:
     return bool(may_be_large) or sum(map(sizes.typical, work)) >= _WORTH_A_BRANCH
 
 
+def _differentiated_twice(graph: Sequence[Tensor]) -> set[Tensor]:
+    """A branch with a `where` among these stays a select: its protection against NaN would end at the saved values."""
+    for _ in range(2):
+        graph = [x for node in walk.nodes(graph) if node.op is VJP for x in node.inputs]
+    return set(walk.nodes(graph))
+
+
 def _converted(graph: Sequence[Tensor], branches: Sequence[_Branch]) -> list[Tensor]:
-    real = {marker: branch for branch in filter(_is_worthwhile, branches) for marker in branch.markers}
+    twice = _differentiated_twice(graph)
+    guarded = [x for x in branches if any(y.op is WHERE and y.dtype.kind == "f" and y in twice for y in x.body)]
+    real = {marker: x for x in branches if _is_worthwhile(x) and x not in guarded for marker in x.markers}
     selects = {marker for branch in branches for marker in branch.markers} - real.keys()
 
     def needs(node: Tensor) -> Sequence[Tensor]:

@@ -3,6 +3,7 @@
 import tracemalloc
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import graphc as gx
@@ -81,6 +82,30 @@ def test_a_chain_of_branches_with_loops_draws_and_statistics(backend):
     function = gx.compile([x, which], z, backend=backend)
     function(*calls[0]), function(*calls[1])
     assert_close(norm.running_mean.value, 2 + (calls[1][0] @ weights.value).mean(0) / 4)
+
+
+def thrice(h):
+    return gx.scan(lambda h, _: (gx.sin(h), None), h, length=3)[0]
+
+
+def test_a_branch_shares_a_gradient_request_with_its_surroundings(backend):
+    x, y, flag = gx.input("x", (3,)), gx.input("y", (3,)), gx.input("flag", (), "bool")
+    for_x, for_y = gx.grad(gx.sin(x * y).sum(), [x, y])
+    outputs = [gx.cond(flag, lambda: thrice(for_x), lambda: x), for_y]
+    agrees([x, y, flag], outputs, [(noise(3), noise(3, seed=1), flag) for flag in (False, True)], backend)
+
+
+def test_a_fixed_condition_in_a_scan_whose_branch_alone_reads_the_sequence(backend):
+    xs, flag, weights = gx.input("xs", ("n", 16, WIDTH)), gx.input("flag", (), "bool"), noise(WIDTH, WIDTH) / 8
+    ys = gx.scan(lambda _, x: (None, gx.cond(flag, lambda: thrice(x), lambda: gx.ones(x.shape)) @ weights), None, xs)[1]
+    agrees([xs, flag], [ys, gx.grad(ys.sum(), xs)], [(noise(3, 16, WIDTH), flag) for flag in (False, True)], backend)
+
+
+def test_where_protects_second_derivatives_in_a_branch():
+    x = gx.input("x", ("n",))
+    y = gx.cond(x.max() > 0, lambda: gx.sin(gx.where(x > 0, gx.sqrt(x), 0)), lambda: x)
+    second = gx.grad(gx.grad(y.sum(), x).sum(), x)
+    assert_close(second.eval(x=[-1, 4]), np.array([0, -np.sin(2) / 16 - np.cos(2) / 32]))
 
 
 def test_a_little_work_in_a_loop_and_any_under_vmap_is_selected():

@@ -47,9 +47,17 @@ def calling(h, x):
     return root + x
 
 
+def branching(h, x):
+    return gx.cond(x[0, 0] > 0, lambda: gx.scan(lambda h, _: (h @ U, None), h, length=2)[0], lambda: h)
+
+
 @pytest.mark.parametrize(
     ("step", "reason", "code"),
-    [(mixing, "works across its batch rows", "h.mean(0)"), (calling, "it calls Python", "np.cbrt")],
+    [
+        (mixing, "works across its batch rows", "h.mean(0)"),
+        (calling, "it calls Python", "np.cbrt"),
+        (branching, "whether a branch is taken", "gx.cond"),
+    ],
 )
 def test_it_names_the_line_that_keeps_threads_from_sharing_a_loop(step, reason, code):
     assert code in code_after(reason, summary(step))
