@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from graphc import ops
+from graphc.compiler.early_exit import is_capacity
 from graphc.compiler.rewrite import Rule, rule
 from graphc.graph import sizes, walk
 from graphc.graph.primitive import rebuild
@@ -40,7 +41,12 @@ def _tables_under(x: Tensor) -> Sequence[Tensor]:
     if x.op is MULTIPLY and x.dtype.kind == "f":
         return [a for a, b in (x.inputs, x.inputs[::-1]) if abs(views.literal_value(b) or math.inf) < 1e30][:1]
     is_gate = x.op is WHERE and _flag(x) is not None and views.literal_value(x.inputs[2]) == 0
-    return x.inputs[1:2] if is_gate or x.op is TOTAL else ()
+    return x.inputs[1:2] if is_gate or (x.op is TOTAL and _can_stack(Loop.of(x.inputs[0]))) else ()
+
+
+def _can_stack(loop: Loop) -> bool:
+    """A stack as long as a `while_loop`'s `max_steps` would cost the steps that are not taken."""
+    return not loop.is_conditional or loop.is_branch or is_capacity(loop.length)
 
 
 def _is_sparse(table: Tensor) -> bool:

@@ -143,6 +143,12 @@ def test_a_buffer_in_a_loop_is_linear_with_its_gradient(backend, loop, step):
     assert largest_pass(bodies, time=ROWS, rows=ROWS) < 99
 
 
+def test_counting_in_a_while_loop_needs_no_room_for_max_steps():
+    n, counts = gx.size("n"), gx.input("counts", (ROWS, 4))
+    last = gx.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1].at[c[0] // 2].add(1.0)), (0, counts), n)[1]
+    assert gx.compile([counts, n], last[:3, 0])(np.zeros((ROWS, 4)), 10**15).tolist() == [2, 1, 0]
+
+
 OPTIMIZERS = {
     "sgd": lambda: optim.SGD(optim.cosine_decay(0.5, 9)),
     "clipped": lambda: optim.SGD(0.5, clip_norm=0.1, clip_value=0.02),
