@@ -10,7 +10,7 @@ import numpy as np
 
 from graphc.errors import OutOfRangeError, ShapeError
 from graphc.graph import dtypes, sizes
-from graphc.graph.dtypes import FLOAT32, INT32, INT64
+from graphc.graph.dtypes import FLOAT32, INT32
 from graphc.graph.sizes import Dim, Shape, Size
 from graphc.graph.tensor import Tensor
 from graphc.ops import operands
@@ -173,20 +173,19 @@ def one_hot(labels: Any, num_classes: Any, dtype: Any = FLOAT32) -> Tensor:
 
 def _row_numbers(shape: Shape, items: list[Any]) -> Tensor:
     """`arange(size).reshape(shape)[key]`, at the cost of the result alone."""
-    axes = [i for i, item in enumerate(item for item in items if item is not Ellipsis) if item is not None]
-    strides = {axis: sizes.product(shape[i + 1 :]) for i, axis in enumerate(axes)}
+    keys = {i: item for i, item in enumerate(item for item in items if item is not Ellipsis) if item is not None}
+    lengths = dict(zip(keys, shape))
+    strides = {axis: sizes.product(shape[i + 1 :]) for i, axis in enumerate(keys)}
 
     def computed(x: Tensor, arrays: dict[int, Tensor], gone: list[int]) -> Tensor:
-        terms = [positions(array, x.shape[axis]) * strides[axis] for axis, array in arrays.items()]
+        terms = [positions(array, lengths[axis]) * strides[axis] for axis, array in arrays.items()]
         offset = functools.reduce(operator.add, operands.broadcast_together(terms, "indexing"))
-        for axis in arrays:  # an empty axis has no first element, and no index is in range
-            x = (
-                views.narrow(x, axis, 0, 1)
-                if x.shape[axis] != 0
-                else views.full(views.with_size(x.shape, axis, 1), 0, INT64)
-            )
-        first = views.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in [*arrays, *gone]))
-        return add(views.reshape(offset, offset.shape + (1,) * first.ndim), first)
+        kept = [axis for axis in range(x.ndim) if axis not in [*arrays, *gone]]
+        offset = views.reshape(offset, offset.shape + (1,) * len(kept))
+        for axis in (axis for axis in keys if axis not in arrays):
+            along = _basic(leaves.IOTA(size=lengths[axis]), [keys[axis]]) * strides[axis]
+            offset = add(offset, views.reshape(along, tuple(along.size if each == axis else 1 for each in kept)))
+        return offset
 
     return _indexed(views.reshape(leaves.IOTA(size=sizes.product(shape)), shape), items, computed)
 

@@ -70,6 +70,13 @@ EXACT |= {
     "changed_copies": lambda d: gx.square(
         d.h.at[gx.arange(d.batch), d.y].set(d.x[:, 0]).at[:, 1].add(d.h[:, 2])
     ).mean(),
+    "changed_columns": lambda d: gx.sin(
+        (d.h[:, None] * d.h[..., None])
+        .at[gx.arange(d.batch), 1:, d.y]
+        .set(d.x[:, :2])
+        .at[:, np.array([2, 0]), 1]
+        .add(1)
+    ).mean(),
     "row_numbers": lambda d: (gx.mean(d.h[:, 0] * gx.linspace(0, 1, d.batch)), gx.arange(d.batch), gx.argmax(d.h, 0)),
     "size_formulas": lambda d: d.h.sum() / (d.batch * d.batch + d.batch // 2) / gx.sqrt(d.x.size),
     "class_means": lambda d: gx.square(gx.zeros((3, 3)).at[d.y].add(d.h) / (1 + gx.one_hot(d.y, 3).sum(0))).sum(),

@@ -233,3 +233,24 @@ def test_lazy_adam_is_sparse_adam_for_tables_and_adam_for_the_rest():
         for each in optimizers:
             each.step(), each.zero_grad()
     assert_close([table.value, weights.value], theirs)
+
+
+def test_random_keys_write_where_numpy_does():
+    rng, table = np.random.default_rng(0), noise(4, 3, 5, 3)
+    items = [
+        0,
+        -2,
+        slice(None),
+        slice(1, None),
+        slice(None, None, -2),
+        slice(0),
+        np.array([2, -1]),
+        np.array([[1], [0]]),
+    ]
+    for _ in range(200):
+        key = [items[i] for i in rng.integers(len(items), size=rng.integers(1, 5))]
+        for extra in (None, Ellipsis):
+            if rng.random() < 0.3:
+                key.insert(rng.integers(len(key) + 1), extra)
+        values = noise(*table[tuple(key)].shape, seed=1)
+        assert_close(gx.constant(table).at[tuple(key)].add(values).eval(), by_numpy("add", table, tuple(key), values))
