@@ -34,7 +34,7 @@ from graphc.primitives.loops import (
     trips,
 )
 from graphc.primitives.matmul import MATMUL
-from graphc.primitives.reductions import SUM
+from graphc.primitives.reductions import MAX, MIN, SUM
 from graphc.primitives.views import BROADCAST, CONCAT, RESHAPE, RESIZE, SLICE, TRANSPOSE
 
 _CHUNK_DEPTH = 256  # rows in a product, from which adding its result to a total costs little beside it
@@ -72,8 +72,16 @@ def hoist_before_broadcast(node: Tensor) -> Tensor | None:
     while source.op.kind == "view" and source.op is not CONCAT:
         source = source.inputs[0]
     step = None if source.op in (AT, ARGUMENT) else own_step(value)
+    if step is not None and _picks_among_sums(value):
+        return None
     whole = None if step is None else for_all_steps(value, step)
     return None if step is None or whole is None else views.broadcast(AT(whole, step), node.shape)
+
+
+def _picks_among_sums(value: Tensor) -> bool:
+    """A maximum is found again by equality, as in `argmax`. A second copy of the sums might round differently."""
+    nodes = walk.nodes([value], lambda x: level(x) >= level(value))
+    return any(x.op in (MAX, MIN) for x in nodes) and any(x.op is SUM and x.dtype.kind == "f" for x in nodes)
 
 
 @rule(STACK)

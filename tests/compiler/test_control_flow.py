@@ -84,6 +84,15 @@ def test_a_chain_of_branches_with_loops_draws_and_statistics(backend):
     assert_close(norm.running_mean.value, 2 + (calls[1][0] @ weights.value).mean(0) / 4)
 
 
+def test_argmax_of_sums_in_a_loop_finds_its_maximum(backend):
+    xs = gx.input("xs", (8, 33, 8))
+    last, _ = gx.scan(lambda h, x: (h * 2 + gx.argmax(x.sum(1, keepdims=True), 0), None), gx.zeros(1, "int64"), xs)
+    function = gx.compile([xs], last, backend=backend)
+    assert not function.step.rewrites["hoist_before_broadcast"]
+    for seed in range(5):
+        assert function(data := noise(8, 33, 8, seed=seed)) == data.sum(2).argmax(1) @ 2 ** np.arange(8)[::-1]
+
+
 def thrice(h):
     return gx.scan(lambda h, _: (gx.sin(h), None), h, length=3)[0]
 
