@@ -15,7 +15,7 @@ from graphc.graph.tensor import Tensor
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD, NEGATIVE, SUBTRACT, WHERE
 from graphc.primitives.leaves import IOTA
-from graphc.primitives.lookups import SCATTER, TAKE
+from graphc.primitives.lookups import SCATTER, TAKE, is_scatter_add
 from graphc.primitives.loops import (
     ARGUMENT,
     AT,
@@ -171,7 +171,7 @@ def _product_in_chunks(stacks: Sequence[Tensor], steps: Tensor, count: Tensor) -
 def total_of_scatters(node: Tensor) -> Tensor | None:
     """A table's gradient becomes one scatter over all steps."""
     loop, value = node.inputs
-    if value.op is not SCATTER or not lets_work_leave(Loop.of(loop).step):
+    if not is_scatter_add(value) or not lets_work_leave(Loop.of(loop).step):
         return None
     return rebuild(value, *(STACK(loop, x) for x in value.inputs))
 
@@ -183,7 +183,7 @@ def total_of_gated(node: Tensor) -> Tensor | None:
     if value.op is not WHERE or value.inputs[0].op is not BROADCAST or views.literal_value(value.inputs[2]) != 0:
         return None
     (wanted,), term = value.inputs[0].inputs, value.inputs[1]
-    if wanted.ndim or not (term.op in (MATMUL, SCATTER) or _is_linear(term)):
+    if wanted.ndim or not (term.op is MATMUL or is_scatter_add(term) or _is_linear(term)):
         return None
     return TOTAL(header, rebuild(term, *(ops.where(wanted, x, 0) if x.dtype.kind == "f" else x for x in term.inputs)))
 

@@ -14,7 +14,16 @@ from graphc.graph.variable import Variable
 from graphc.primitives import views
 from graphc.primitives.elementwise import ADD, MULTIPLY, NEGATIVE, SUBTRACT, WHERE
 from graphc.primitives.leaves import IOTA
-from graphc.primitives.lookups import PUT, SCATTER, TAKE, few_rows, last_occurrence, scatter_add, writes_behind
+from graphc.primitives.lookups import (
+    PUT,
+    SCATTER,
+    TAKE,
+    few_rows,
+    is_scatter_add,
+    last_occurrence,
+    scatter_add,
+    writes_behind,
+)
 from graphc.primitives.loops import STACK, TOTAL, Loop, trips
 from graphc.primitives.markers import BRANCH, GATE, ROWWISE
 from graphc.primitives.reductions import COMBINE
@@ -52,7 +61,7 @@ def _can_stack(loop: Loop) -> bool:
 def _is_sparse(table: Tensor) -> bool:
     pending = [table]
     for x in pending:
-        is_rows = x.shape == table.shape and ((x.op is SCATTER and x.attrs["combine"] == "add") or _padded_row(x))
+        is_rows = x.shape == table.shape and (is_scatter_add(x) or _padded_row(x))
         if len(pending) > _MOST_TERMS or not (is_rows or _tables_under(x)):
             return False
         pending += _tables_under(x)

@@ -136,6 +136,11 @@ def scatter_add(values: Tensor, indices: Tensor, rows: Dim) -> Tensor:
     return SCATTER(values, indices, rows=rows, combine="add")
 
 
+def is_scatter_add(x: Tensor) -> bool:
+    """Only these scatters are linear in their values."""
+    return x.op is SCATTER and x.attrs["combine"] == "add"
+
+
 def last_writer(indices: Tensor, rows: Dim) -> Tensor:
     """For each row, the last flat position in `indices` that names it; negative if none does."""
     return SCATTER(IOTA(size=indices.size), ops.reshape(indices, (indices.size,)), rows=rows, combine="maximum")

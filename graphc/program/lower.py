@@ -14,7 +14,7 @@ from graphc.graph.sizes import Dim
 from graphc.graph.tensor import Tensor
 from graphc.graph.variable import Variable
 from graphc.primitives import host, leaves, loops, views
-from graphc.primitives.lookups import PUT, SCATTER, TAKE
+from graphc.primitives.lookups import PUT, SCATTER, TAKE, is_scatter_add
 from graphc.primitives.loops import AT, FINAL, TOTAL
 from graphc.primitives.matmul import MATMUL
 from graphc.primitives.reductions import COMBINE
@@ -255,9 +255,10 @@ class _Lowering:
 
     def adds_itself(self, term: Tensor, region: Region) -> bool:
         """A scatter, or the total of a loop that may not run, costs less added to the total than made on its own."""
-        is_sparse = term.op is SCATTER and term.attrs["combine"] == "add"
         may_be_idle = term.op is TOTAL and loops.Loop.of(term.inputs[0]).is_conditional
-        return (is_sparse or may_be_idle) and term not in self.reads and loops.level(term) == region.loop.scope
+        return (
+            (is_scatter_add(term) or may_be_idle) and term not in self.reads and loops.level(term) == region.loop.scope
+        )
 
 
 def _made_in_any_place(item: Tensor | Region) -> Sequence[Tensor]:

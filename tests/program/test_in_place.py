@@ -143,6 +143,17 @@ def test_a_buffer_in_a_loop_is_linear_with_its_gradient(backend, loop, step):
     assert largest_pass(bodies, time=ROWS, rows=ROWS) < 99
 
 
+@pytest.mark.parametrize(("method", "expected"), [("max", [[3, 1, 1], [6, 3, 3]]), ("min", [[1, 1, 1], [1, 3, 3]])])
+def test_extremes_add_up_over_steps(method, expected):
+    def step(totals, x):
+        y = getattr(gx.ones(3).at[np.array([0, 0])], method)(x)
+        return (totals[0] + gx.where(x == 3, y, 0), totals[1] + y), None
+
+    xs = gx.input("xs", (3,))
+    totals = gx.scan(step, (gx.zeros(3), gx.zeros(3)), xs)[0]
+    assert gx.stack(totals).eval(xs=[3, 2, -1]).tolist() == expected
+
+
 def test_counting_in_a_while_loop_needs_no_room_for_max_steps():
     n, counts = gx.size("n"), gx.input("counts", (ROWS, 4))
     last = gx.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1].at[c[0] // 2].add(1.0)), (0, counts), n)[1]
